@@ -1,0 +1,1 @@
+"""Keep millions of images on disk and crop them at memory speed."""

@@ -1,0 +1,64 @@
+"""Every error is an `ImageStoreError` and the built-in that a caller would catch anyway."""
+
+
+class ImageStoreError(Exception):
+    """The base of every error that imagestore raises.
+
+    Each is also the matching built-in, such as `KeyError` for an unknown id:
+
+        try:
+            store.crop(ids, region)
+        except ImageStoreError as error:
+            print(error)
+    """
+
+
+class BadValueError(ImageStoreError, ValueError):
+    """An argument has the right type and a value that cannot be used."""
+
+
+class BadTypeError(ImageStoreError, TypeError, ValueError):
+    """An argument has the wrong type or dtype; NumPy raises either built-in for that."""
+
+
+class UnknownKeyError(ImageStoreError, KeyError):
+    """No such id, column or field."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would print the message in quotes
+
+
+class OutsideImageError(ImageStoreError, IndexError):
+    """A region reaches past the edge of an image."""
+
+
+class PathExistsError(ImageStoreError, FileExistsError):
+    """Writing here would destroy something."""
+
+
+class PathNotFoundError(ImageStoreError, FileNotFoundError):
+    """There is no store, or no source, at this path."""
+
+
+class ReadOnlyError(ImageStoreError, PermissionError, ValueError):
+    """The handle or the folder cannot be written."""
+
+
+class LockTimeoutError(ImageStoreError, TimeoutError):
+    """Another writer held the store for too long."""
+
+
+class DiskError(ImageStoreError, OSError):
+    """The operating system failed a read or a write."""
+
+
+class DamagedStoreError(ImageStoreError, OSError, ValueError):
+    """A file of the store is missing, short, foreign or changed."""
+
+
+class SourceError(ImageStoreError, ValueError):
+    """A file given to `migrate` cannot be read as images."""
+
+
+class MissingExtraError(ImageStoreError, ImportError):
+    """An optional dependency is not installed."""
