@@ -1,0 +1,28 @@
+"""The list of the classes and functions that a pickle may name."""
+
+from imagestore._migrate.pickles import arrays, pillow, standard, tensors, trusted
+from imagestore._migrate.pickles.job import Symbol
+
+_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_PYTHON_2_BUILTINS = {"xrange": "range", "unicode": "str", "long": "int"}
+_MAX_NAME_LENGTH = 1_000
+
+_LISTED = {
+    name: Symbol(name, build)
+    for module in (standard, arrays, tensors, pillow)
+    for name, build in module.CONSTRUCTORS.items()
+}
+
+
+def find(module: str, name: str, trust: bool) -> object:
+    if module == "__builtin__":
+        name = _PYTHON_2_BUILTINS.get(name, name)
+    module = _PYTHON_2_MODULES.get(module, module)
+    full_name = f"{module[:_MAX_NAME_LENGTH]}.{name[:_MAX_NAME_LENGTH]}"
+    if full_name in _LISTED:
+        return _LISTED[full_name]
+    if pillow.IMAGE_CLASS.fullmatch(full_name):
+        return Symbol(full_name, pillow.image)
+    if trust:
+        return trusted.find(module, name)
+    raise trusted.unlisted(full_name)

@@ -1,0 +1,109 @@
+"""The last pass over a loaded value: no stand-ins, no cycles, and a bounded size when written out."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from imagestore._migrate.pickles.job import UNBUILT, Internal, Job, Pending, Symbol
+from imagestore._migrate.pickles.limits import ITEM_BYTES, MAX_DEPTH, damaged, too_deep
+
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_STRINGS = frozenset({str, bytes, bytearray})
+
+
+class Frame(dict[Any, npt.NDArray[Any]]):
+    """A pandas DataFrame, as column name -> one-dimensional array.
+
+    An index other than 0..N-1 is a column too, under its name or "index". Missing values are NaN or
+    NaT where the column's dtype has them, and otherwise None in an object array.
+    """
+
+
+_CONTAINERS = frozenset({list, tuple, dict, Frame, set, frozenset})
+
+
+def make_plain(job: Job, value: object) -> object:
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        job.charge(value.nbytes)
+        return value
+    return _visit(job, value, 0, {})[0]
+
+
+def _visit(job: Job, value: Any, depth: int, seen: dict[int, tuple[Any, int, int]]) -> tuple[Any, int]:
+    """Return the plain value and its height, and charge for it each time that it is mentioned."""
+    kind = type(value)
+    if kind not in _CONTAINERS and not (kind is np.ndarray and value.dtype.hasobject):
+        return _visit_other(job, value, depth, seen)
+    if id(value) in seen:
+        result, height, cost = seen[id(value)]
+        if depth + height > MAX_DEPTH:
+            raise too_deep()
+        job.charge(cost)
+        return result, height
+    if depth >= MAX_DEPTH:
+        raise too_deep()
+
+    items = _items(value)
+    before, size, height = job.spent, ITEM_BYTES * len(items), 0
+    changes = {}
+    if len(items) < 16 or not _NUMBERS.issuperset(map(type, items)):
+        for position, item in enumerate(items):
+            kind = type(item)
+            if kind in _STRINGS:
+                size += len(item)
+            elif kind is np.ndarray and not item.dtype.hasobject:
+                size += item.nbytes
+            elif kind not in _NUMBERS:
+                new, below = _visit(job, item, depth + 1, seen)
+                height = max(height, below)
+                if new is not item:
+                    changes[position] = new
+    job.charge(size)
+    result = _rebuild(value, [changes.get(i, item) for i, item in enumerate(items)]) if changes else value
+    seen[id(value)] = (result, height + 1, job.spent - before)
+    return result, height + 1
+
+
+def _visit_other(job: Job, value: Any, depth: int, seen: dict[int, tuple[Any, int, int]]) -> tuple[Any, int]:
+    if type(value) is Pending:
+        if value.value is UNBUILT:
+            raise damaged("an object in it never gets its contents")
+        return _visit(job, value.value, depth, seen)
+    if type(value) is Symbol:
+        return value.name, 0
+    if isinstance(value, np.generic | np.ndarray):
+        job.charge(value.nbytes)
+    elif isinstance(value, np.dtype):
+        return value.name, 0
+    elif isinstance(value, Internal):
+        return _visit(job, value.plain(), depth, seen)
+    elif type(value).__module__ == "PIL.Image" and type(value).__name__ == "Image":
+        job.charge(value.width * value.height)
+    return value, 0
+
+
+def _items(container: Any) -> Any:
+    if isinstance(container, dict):
+        return [*container, *container.values()]
+    if isinstance(container, np.ndarray):
+        return list(itertools.chain.from_iterable(part.flat for part in _object_parts(container)))
+    return container
+
+
+def _rebuild(container: Any, items: list[Any]) -> Any:
+    if isinstance(container, dict):
+        return type(container)(zip(items[: len(container)], items[len(container) :], strict=True))
+    if isinstance(container, np.ndarray):
+        copy, remaining = container.copy(), iter(items)
+        for part in _object_parts(copy):
+            part[...] = np.fromiter(remaining, object, part.size).reshape(part.shape)
+        return copy
+    return type(container)(items)
+
+
+def _object_parts(array: npt.NDArray[Any]) -> list[npt.NDArray[Any]]:
+    if array.dtype.names:
+        return [part for name in array.dtype.names for part in _object_parts(array[name])]
+    return [array] if array.dtype.kind == "O" else []

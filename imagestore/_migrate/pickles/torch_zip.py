@@ -1,0 +1,65 @@
+"""The zip archive that `torch.save` writes: one pickle, and a member for each storage."""
+
+import zipfile
+import zlib
+from typing import BinaryIO, cast
+
+from imagestore._migrate.pickles.job import Job
+from imagestore._migrate.pickles.limits import Refusal, damaged
+from imagestore._migrate.pickles.machine import Machine
+from imagestore._migrate.pickles.names import find
+from imagestore._migrate.pickles.plain import make_plain
+from imagestore._migrate.pickles.reader import Reader, allocate
+from imagestore._migrate.pickles.tensors import Bytes, Storages
+
+
+def is_torch_zip(archive: zipfile.ZipFile) -> bool:
+    """Whether `torch.save` wrote this archive."""
+    return _folder(archive) is not None
+
+
+def load_torch_zip(archive: zipfile.ZipFile, *, trust: bool = False) -> object:
+    """The saved object, with NumPy arrays for tensors. See `load_pickles` for what may be in it."""
+    folder = _folder(archive)
+    if folder is None:
+        raise Refusal("the archive has no data.pkl, so torch.save did not write it")
+
+    def fetch(key: str, size: int) -> Bytes:
+        try:
+            member = archive.getinfo(f"{folder}data/{key}")
+        except KeyError:
+            raise damaged(f"the archive lacks the storage {key[:50]!r}") from None
+        if member.file_size != size:
+            raise damaged(f"the storage {key[:50]!r} has {member.file_size:,} bytes instead of {size:,}")
+        job.earned += member.compress_size
+        job.charge(size)
+        data = allocate(size)
+        with archive.open(member) as stream:
+            Reader(cast(BinaryIO, stream)).read_into(data)
+        return data
+
+    try:
+        big_endian = False
+        if f"{folder}byteorder" in archive.namelist():
+            with archive.open(f"{folder}byteorder") as stream:
+                big_endian = stream.read(3) == b"big"
+        with archive.open(f"{folder}data.pkl") as stream:
+            job = Job(Reader(cast(BinaryIO, stream)), find, trust)
+            job.load_persistent = Storages(fetch, ">" if big_endian else "<")
+            try:
+                value = Machine(job, {}).run()
+            finally:
+                job.load_persistent = None  # it refers to the job, and holds the pixels
+            if not job.reader.at_end():
+                raise damaged("data.pkl goes on after its end")
+            return make_plain(job, value)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise damaged(f"its archive cannot be read ({error})") from error
+
+
+def _folder(archive: zipfile.ZipFile) -> str | None:
+    names = archive.namelist()
+    folder = names[0].partition("/")[0] + "/" if names else ""
+    if f"{folder}data.pkl" in names and (f"{folder}version" in names or f"{folder}.data/version" in names):
+        return folder
+    return None
