@@ -1,6 +1,8 @@
 """The list of the classes and functions that a pickle may name."""
 
-from imagestore._migrate.pickles import arrays, pillow, standard, tensors, trusted
+import contextlib
+
+from imagestore._migrate.pickles import arrays, arrow, frames, pillow, standard, tensors, trusted
 from imagestore._migrate.pickles.job import Symbol
 
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
@@ -9,7 +11,7 @@ _MAX_NAME_LENGTH = 1_000
 
 _LISTED = {
     name: Symbol(name, build)
-    for module in (standard, arrays, tensors, pillow)
+    for module in (standard, arrays, arrow, tensors, pillow)
     for name, build in module.CONSTRUCTORS.items()
 }
 
@@ -23,6 +25,11 @@ def find(module: str, name: str, trust: bool) -> object:
         return _LISTED[full_name]
     if pillow.IMAGE_CLASS.fullmatch(full_name):
         return Symbol(full_name, pillow.image)
+    if module.partition(".")[0] == "pandas":
+        if name == "NA":
+            return None
+        with contextlib.suppress(KeyError):
+            return Symbol(full_name, frames.find(module, name))
     if trust:
         return trusted.find(module, name)
     raise trusted.unlisted(full_name)

@@ -6,6 +6,7 @@ import fractions
 import functools
 import pathlib
 import uuid
+import zoneinfo
 from typing import Any
 
 from imagestore._migrate.pickles import objects, trusted
@@ -101,6 +102,23 @@ def _pytz(job: Job, name: object, offset: object = 0, *_: object) -> datetime.tz
     return datetime.timezone(datetime.timedelta(seconds=expect(offset, int)))
 
 
+def _getattr(job: Job, owner: object, name: object) -> object:
+    """A ZoneInfo is pickled as a call of one of its class's methods."""
+    if type(owner) is Symbol and (owner.name, expect(name, str)) == ("zoneinfo.ZoneInfo", "_unpickle"):
+        return Symbol("zoneinfo.ZoneInfo._unpickle", _zone)
+    if job.trust:
+        return trusted.call(getattr, (owner, name))
+    raise trusted.unlisted("builtins.getattr")
+
+
+def _zone(job: Job, key: object, cached: object) -> object:
+    job.charge(1 << 16)  # it can mean reading a file
+    try:
+        return zoneinfo.ZoneInfo(expect(key, str))
+    except (KeyError, OSError):
+        return key  # enough for a pandas column, whose times are in UTC; a datetime refuses it
+
+
 def _path(kind: type[pathlib.PurePath], job: Job, *parts: object) -> str:
     texts = [expect(part, str) for part in parts]
     job.charge(sum(ITEM_BYTES + len(text) for text in texts))
@@ -150,6 +168,9 @@ CONSTRUCTORS: dict[str, Any] = {
     "datetime.datetime": functools.partial(_moment, datetime.datetime, 10),
     "datetime.timedelta": lambda job, *parts: datetime.timedelta(*(expect(part, int) for part in parts)),
     "datetime.timezone": _timezone,
+    "builtins.getattr": _getattr,
+    "zoneinfo.ZoneInfo": None,
+    "dateutil.tz.tz.tzutc": lambda job, *_: datetime.UTC,
     "pytz._UTC": lambda job: datetime.UTC,
     "pytz._p": _pytz,
     "pytz.FixedOffset": lambda job, minutes: _pytz(job, "", 60 * expect(minutes, int)),
