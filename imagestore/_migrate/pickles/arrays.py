@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from imagestore._errors import SourceError
 from imagestore._migrate.pickles.job import Job, Pending, Symbol, expect
-from imagestore._migrate.pickles.limits import ITEM_BYTES, MAX_DEPTH, Refusal, damaged, too_deep
+from imagestore._migrate.pickles.limits import ITEM_BYTES, MAX_DEPTH, damaged, too_deep
 from imagestore._migrate.pickles.machine import load_within
 
 Array = npt.NDArray[Any]
@@ -120,7 +121,7 @@ def _count_fields(formats: list[np.dtype[Any]]) -> int:
     found = [(dtype.base, 1) for dtype in formats]
     for dtype, depth in found:
         if depth > MAX_DEPTH // 4 or len(found) > _MAX_FIELDS:
-            raise Refusal(f"the pickle has a dtype of over {_MAX_FIELDS:,} fields, or nested too deeply")
+            raise SourceError(f"the pickle has a dtype of over {_MAX_FIELDS:,} fields, or nested too deeply")
         found += [(dtype[name].base, depth + 1) for name in dtype.names or ()]
     return len(found)
 
@@ -201,7 +202,7 @@ def _finish_joblib(job: Job, state: Any) -> object:
 
 
 def _joblib_side_file(job: Job, *arguments: object) -> object:
-    raise Refusal(
+    raise SourceError(
         "joblib 0.9 or older wrote this file and kept its arrays in .npy files beside it; "
         "migrate those, or load it with joblib and save it again"
     )

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from imagestore._errors import SourceError
 from imagestore._migrate.pickles.arrays import Array, as_buffer, object_array
 from imagestore._migrate.pickles.job import Internal, Job, expect
-from imagestore._migrate.pickles.limits import ITEM_BYTES, Refusal, damaged
+from imagestore._migrate.pickles.limits import ITEM_BYTES, damaged
 
 
 class _Type(Internal):
@@ -63,7 +64,7 @@ def _chunked(job: Job, chunks: object, kind: object = None) -> Array:
 
 
 def _nested(job: Job, *_: object) -> object:
-    raise Refusal("the table has an Arrow column of a nested or decimal type; save the table as Parquet")
+    raise SourceError("the table has an Arrow column of a nested or decimal type; save the table as Parquet")
 
 
 CONSTRUCTORS: dict[str, Any] = {

@@ -7,8 +7,9 @@ values rather than an error. Two signs tell the kinds apart:
 - only a reused Pickler refers to an object that its dump has not defined;
 - only a fresh one spells out a class or function that an earlier dump has spelled out.
 
-Dumps are taken as fresh, and their memos dropped, until the first sign. The stream is then read again
-from the last dump that is known to be fresh, with one memo.
+Dumps are taken as fresh, and their memos dropped, until the first sign. The stream is then read again,
+with one memo, from the last dump that is known to be fresh or from one of its neighbours. Nothing shows
+where one reused Pickler ends and another begins if their dumps hold no array or other class.
 """
 
 from collections.abc import Iterator
@@ -16,14 +17,21 @@ from typing import Any, BinaryIO
 
 from imagestore._errors import SourceError
 from imagestore._migrate.pickles.job import Job
-from imagestore._migrate.pickles.limits import Refusal, truncated
+from imagestore._migrate.pickles.limits import Truncated, explain
 from imagestore._migrate.pickles.machine import Machine, MissingMemo
 from imagestore._migrate.pickles.names import find
 from imagestore._migrate.pickles.plain import make_plain
 from imagestore._migrate.pickles.reader import Reader
+from imagestore._migrate.pickles.sniff import looks_like_pickle
+from imagestore._migrate.pickles.templates import Templates
 from imagestore._migrate.pickles.tensors import LEGACY_MAGIC, load_legacy
 
 _FIRST_OPCODES = b"\x80()]}cghjFGIJKLMNSTUVX"  # PROTO, or before protocol 2 any that needs no stack
+
+_HEADERS = 3  # dumps without a class in them that may come before a Pickler's first array, its own or not
+_REPLAY_COST = 32  # for each byte read again, so that a file cannot ask for that at every dump
+
+_templates = Templates()
 
 
 def load_pickles(stream: BinaryIO, *, trust: bool = False) -> Iterator[object]:
@@ -38,41 +46,60 @@ def load_pickles(stream: BinaryIO, *, trust: bool = False) -> Iterator[object]:
     """
     try:
         reader = Reader(stream)
+        if reader.ended and (found := _templates.read(reader.data)):
+            yield found[0]
+            return
         if reader.at_end():
-            raise Refusal("the pickle is empty; copy, download or save it again")
+            raise SourceError("the pickle is empty; copy, download or save it again")
         dumps = _Dumps(Job(reader, find, trust))
-        yield dumps.next()
-        while not reader.at_end():
+        if reader.ended and not trust:
+            data, value = reader.data, dumps.next()
+            if reader.at_end() and all(module.startswith(("numpy", "_codecs")) for module, _ in dumps.names):
+                _templates.offer(data, value)
+            yield value
+        while _has_more(reader):
             yield dumps.next()
-    except EOFError:  # a decompressor's word for it
-        raise truncated() from None
+    except SourceError:
+        raise
+    except Exception as error:
+        raise explain(error) from error
+
+
+def _has_more(reader: Reader) -> bool:
+    reader.refill()
+    return reader.data[reader.pos : reader.pos + 3] not in (b"", b"\n", b"\r\n")  # editors add these
 
 
 class _Dumps:
-    __slots__ = ("first", "job", "looked_ahead", "memo", "names")
+    __slots__ = ("binary", "job", "looked_ahead", "memo", "names", "origins", "recent")
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.first = 0  # where the earliest dump starts that may share a memo with the next
+        self.binary = False  # whether the last dump named its protocol
+        self.recent: list[int] = []  # where the last few dumps start
+        self.origins: list[int] = []  # where the present Pickler may have started, the likeliest first
         self.names: set[tuple[str, str]] = set()  # spelled out since then
         self.memo: dict[int, Any] | None = None  # kept only for a reused Pickler
         self.looked_ahead = False
 
     def next(self) -> object:
-        job, reader = self.job, self.job.reader
+        reader = self.job.reader
         start = reader.tell()
         if start:
             self._refuse_garbage()
-        value = self._load_fresh(start) if self.memo is None else self._load_shared(start)
+        self.binary = reader.data[reader.pos] == 0x80
+        value = self._load_fresh(start) if self.memo is None else self._load_shared(start, self.memo)
+        self.recent = [start, *self.recent[: _HEADERS - 1]]
         if type(value) is int and value == LEGACY_MAGIC:
-            value = load_legacy(job, reader)
-            self.first, self.names, self.memo = reader.tell(), set(), None
-        return make_plain(job, value)
+            value = load_legacy(self.job, reader)
+            self.recent, self.origins, self.names, self.memo = [], [], set(), None
+        return make_plain(self.job, value)
 
     def _refuse_garbage(self) -> None:
         reader = self.job.reader
-        if reader.data[reader.pos] not in _FIRST_OPCODES:
-            raise Refusal(
+        head = reader.data[reader.pos : reader.pos + 512]
+        if head[0] not in _FIRST_OPCODES or (self.binary and head[0] != 0x80 and not looks_like_pickle(head)):
+            raise SourceError(
                 f"the pickle is followed at byte {reader.tell():,} by data that is no pickle; "
                 "it may have been overwritten by a shorter one, so save it again"
             )
@@ -82,25 +109,26 @@ class _Dumps:
         try:
             value = machine.run()
         except SourceError as error:
-            if isinstance(error, Refusal) or start == self.first or not machine.recalls:
+            if isinstance(error, Truncated) or not self.origins or not machine.recalls:
                 raise
-        else:
-            if start == self.first or not machine.names.isdisjoint(self.names):
-                self.first, self.names = start, machine.names
-                return value
-            if not machine.recalls or not self._reused_later(self.names | machine.names):
-                self.names |= machine.names
-                return value
-        self._read_again(start)
-        return self._load_shared(start)
+            return self._read_again(start, None if isinstance(error, MissingMemo) else str(error))
+        if not self.origins or not machine.names.isdisjoint(self.names):
+            self.origins, self.names = [start, *self.recent], machine.names
+            return value
+        if len(self.origins) <= 2 * _HEADERS or (machine.names and not self.names):
+            self.origins.append(start)
+        self.names |= machine.names
+        if machine.recalls and self._reused_later():
+            return self._read_again(start, None)
+        return value
 
-    def _reused_later(self, names: set[tuple[str, str]]) -> bool:
+    def _reused_later(self) -> bool:
         """The dump just read shows neither sign, so look for one in those after it."""
         if self.looked_ahead:
             return False
         self.looked_ahead = True
-        reader, spent = self.job.reader, self.job.spent
-        position = reader.tell()
+        reader, names = self.job.reader, set(self.names)
+        position, spent = reader.tell(), self.job.spent
         try:
             while not reader.at_end():
                 machine = Machine(self.job, {})
@@ -115,29 +143,38 @@ class _Dumps:
             self.job.spent = spent
         return False
 
-    def _read_again(self, end: int) -> None:
-        reader = self.job.reader
-        reader.seek(self.first)
-        self.memo, self.names = {}, set()
-        while reader.tell() < end:
-            self._load_shared(reader.tell())
+    def _read_again(self, start: int, failure: str | None) -> object:
+        """Load the dump at `start` after those before it, all with one memo."""
+        origins = list(dict.fromkeys([*self.origins, *self.recent]))
+        self.job.charge(_REPLAY_COST * (start - origins[0]))
+        for origin in origins:
+            self.job.reader.seek(origin)
+            machine = Machine(self.job, {})
+            try:
+                while self.job.reader.tell() < start:
+                    machine.run()
+                value = machine.run()
+            except Truncated:
+                raise
+            except SourceError as error:
+                failure = failure or str(error)
+                continue
+            self.memo, self.names = machine.memo, machine.names
+            return value
+        raise SourceError(failure)
 
-    def _load_shared(self, start: int) -> object:
-        machine = Machine(self.job, self.memo or {})
-        failure = None
+    def _load_shared(self, start: int, memo: dict[int, Any]) -> object:
+        machine = Machine(self.job, memo)
         try:
             value = machine.run()
-        except SourceError as error:
-            if isinstance(error, Refusal) or not machine.recalls:
-                raise
-            failure = error.args
-        if failure or not machine.names.isdisjoint(self.names):  # a new Pickler has taken over
-            self.job.reader.seek(start)
-            machine, self.names = Machine(self.job, {}), set()
-            try:
-                value = machine.run()
-            except MissingMemo as error:
-                raise SourceError(*failure or error.args) from None
-        self.memo = machine.memo
-        self.names |= machine.names
-        return value
+        except Truncated:
+            raise
+        except SourceError:
+            pass
+        else:
+            if machine.names.isdisjoint(self.names):
+                self.names |= machine.names
+                return value
+        self.memo = None  # another Pickler may have taken over
+        self.job.reader.seek(start)
+        return self._load_fresh(start)

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from imagestore._errors import SourceError
 from imagestore._migrate.pickles.arrays import Array, object_array
 from imagestore._migrate.pickles.job import UNBUILT, Internal, Job, Pending, check_keys, expect
-from imagestore._migrate.pickles.limits import ITEM_BYTES, Refusal, damaged
+from imagestore._migrate.pickles.limits import ITEM_BYTES, damaged
 from imagestore._migrate.pickles.plain import Frame
 from imagestore._migrate.pickles.standard import Slice
 
@@ -60,11 +61,12 @@ def _column(job: Job, values: object) -> Array:
     array = expect(values, np.ndarray)
     if array.ndim != 1:
         raise damaged(f"a column has {array.ndim} axes")
+    job.charge(len(array))
     return array
 
 
 def _labels(level: Array) -> list[Any]:
-    return list(level) if level.dtype.kind in "mM" else level.tolist()  # type: ignore[no-any-return]
+    return list(level) if level.dtype.kind in "mM" else level.tolist()
 
 
 def _with_missing(job: Job, values: Array, missing: Array) -> Array:
@@ -97,7 +99,6 @@ def _finish_array(job: Job, state: Any) -> Array:
     if isinstance(dtype, dict) and "categories" in dtype:
         return _decode(job, dtype["categories"], values)
     if "_mask" in state:
-        job.charge(values.size)
         return _with_missing(job, _column(job, values), _column(job, state["_mask"]).astype(bool))
     return values
 
@@ -124,8 +125,10 @@ def _intervals(job: Job, left: Any, right: Any, closed: object) -> Array:
     if not {left.dtype.kind, right.dtype.kind} <= set("iufmM"):
         raise damaged("an interval has ends that are not numbers")
     job.charge(16 * ITEM_BYTES * len(left))
-    opening, closing = {"left": "[)", "right": "(]", "both": "[]", "neither": "()"}[expect(closed, str)]
-    return object_array(job, [f"{opening}{a}, {b}{closing}" for a, b in zip(left, right, strict=True)])
+    brackets = {"left": "[)", "right": "(]", "both": "[]", "neither": "()"}[expect(closed, str)]
+    return object_array(
+        job, [f"{brackets[0]}{a}, {b}{brackets[1]}" for a, b in zip(left, right, strict=True)]
+    )
 
 
 def _manager(job: Job, blocks: object = None, axes: object = None) -> object:
@@ -134,7 +137,9 @@ def _manager(job: Job, blocks: object = None, axes: object = None) -> object:
 
 def _finish_manager(job: Job, state: Any) -> _Blocks:
     if len(expect(state, tuple)) < 4:
-        raise Refusal("pandas 0.14 or older wrote this table; load it with that pandas and save it as arrays")
+        raise SourceError(
+            "pandas 0.14 or older wrote this table; load it with that pandas and save it as arrays"
+        )
     state = state[3]["0.14.1"]
     job.charge(ITEM_BYTES * len(expect(state["blocks"], list)))
     return _Blocks(state["axes"], [(block["values"], block["mgr_locs"]) for block in state["blocks"]])
@@ -170,7 +175,7 @@ def _finish_frame(job: Job, state: object) -> Frame:
     if len(frame) < len(names):
         name = collections.Counter(names).most_common(1)[0][0]
         shown = repr(name[:100]) if isinstance(name, str) else "alike"
-        raise Refusal(f"the table has several columns named {shown}; rename them and save it again")
+        raise SourceError(f"the table has several columns named {shown}; rename them and save it again")
     job.charge(8 * len(index))
     if not index.is_default():
         for number, (name, level) in enumerate(zip(index.names, index.levels, strict=True)):
@@ -205,7 +210,7 @@ def _pending(finish: Callable[[Job, Any], object], value: object = UNBUILT) -> C
 
 
 def _unsupported(kind: str, fix: str, job: Job, *_: object) -> object:
-    raise Refusal(f"the table has {kind} values; convert them with {fix} and save it again")
+    raise SourceError(f"the table has {kind} values; convert them with {fix} and save it again")
 
 
 _ARRAYS = (

@@ -1,14 +1,15 @@
 """What the interpreter and the constructors share: the state of one load, and the stand-ins."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from imagestore._errors import SourceError
 from imagestore._migrate.pickles.limits import (
     FREE_BYTES,
     ITEM_BYTES,
     MAX_EXPANSION,
     MAX_KEY_ITEMS,
-    Refusal,
     damaged,
     too_large,
 )
@@ -22,13 +23,14 @@ UNBUILT = object()
 class Job:
     """One file being loaded."""
 
-    __slots__ = ("depth", "earned", "find", "load_persistent", "reader", "spent", "trust")
+    __slots__ = ("depth", "earned", "find", "load_persistent", "memo", "reader", "spent", "trust")
 
     def __init__(self, reader: Reader, find: "Callable[[str, str, bool], object]", trust: bool) -> None:
         self.reader = reader
         self.find = find
         self.trust = trust
         self.load_persistent: Callable[[Any], object] | None = None
+        self.memo: dict[int, Any] = {}  # of the dump being run
         self.depth = 0  # of pickles within pickles
         self.spent = 0
         self.earned = 0  # bytes of the file that do not pass through the reader
@@ -38,6 +40,13 @@ class Job:
         self.spent += size
         if self.spent > FREE_BYTES + MAX_EXPANSION * (self.reader.tell() + self.earned):
             raise too_large()
+
+    def forget(self, data: object) -> None:
+        """Drop from the memo a temporary block that has just been copied, or memory would hold both."""
+        for index in list(itertools.islice(reversed(self.memo), 16)):
+            value = self.memo[index]
+            if value is data or (type(value) is tuple and len(value) == 1 and value[0] is data):
+                self.memo[index] = SPENT
 
 
 class Symbol:
@@ -70,13 +79,21 @@ class Internal:
         raise damaged(f"it holds a stray {type(self).__name__}")
 
 
+SPENT = Internal()  # in the memo, for temporary values, which no Pickler meets twice
+SHARED_BYTES = 256  # anything longer is no constant that Python shares between objects
+
+
 class Latin1(Internal):
     """Text that is about to be turned into bytes, kept as those bytes to halve the memory."""
 
     __slots__ = ("data",)
 
     def __init__(self, data: bytes) -> None:
-        self.data = data
+        self.data: bytes | None = data
+
+    def take(self) -> bytes:
+        data, self.data = self.data, None
+        return expect(data, bytes)
 
 
 def expect(value: object, kind: type[T]) -> T:
@@ -94,7 +111,7 @@ def check_keys(job: Job, keys: Iterable[object]) -> None:
             for part in parts:
                 if isinstance(part, tuple | frozenset):
                     if len(parts) + len(part) > MAX_KEY_ITEMS:
-                        raise Refusal(
+                        raise SourceError(
                             f"the pickle has a key of over {MAX_KEY_ITEMS:,} items; use shorter keys"
                         )
                     parts.extend(part)

@@ -14,12 +14,12 @@ MAX_EXPANSION = 256
 ITEM_BYTES = 64
 
 
-class Refusal(SourceError):
-    """A failure that no other reading of the memo could cure."""
+class Truncated(SourceError):
+    """The one failure that no other reading of the memo could cure."""
 
 
-def truncated() -> Refusal:
-    return Refusal(
+def truncated() -> Truncated:
+    return Truncated(
         "the pickle is truncated: it ends in the middle of its data; copy, download or save it again"
     )
 
@@ -35,8 +35,23 @@ def too_deep() -> SourceError:
     )
 
 
-def too_large() -> Refusal:
-    return Refusal(
+def too_large() -> SourceError:
+    return SourceError(
         f"the pickle would expand to more than {FREE_BYTES >> 30} GiB plus {MAX_EXPANSION} times its own "
         "size by repeating its contents; save each image once"
     )
+
+
+def explain(error: Exception) -> SourceError:
+    """Word whatever Python, NumPy or the stream raised on bad input."""
+    if isinstance(error, EOFError):  # a decompressor's word for it
+        return truncated()
+    if isinstance(error, RecursionError):
+        return too_deep()
+    if isinstance(error, MemoryError):
+        return SourceError("the pickle does not fit in memory; save it in smaller batches")
+    if isinstance(error, OSError) and error.errno:
+        return SourceError(f"reading it failed ({error.strerror}); check the disk and try again")
+    if isinstance(error, KeyError):  # its text would print a key of any size
+        return damaged("an object in it lacks one of its parts")
+    return damaged(f"{type(error).__name__}: {str(error)[:200]}")

@@ -11,15 +11,16 @@ import numpy as np
 
 from imagestore._errors import SourceError
 from imagestore._migrate.pickles import objects
-from imagestore._migrate.pickles.job import UNBUILT, Job, Latin1, Pending, Symbol, expect
+from imagestore._migrate.pickles.job import SHARED_BYTES, UNBUILT, Job, Latin1, Pending, Symbol, expect
 from imagestore._migrate.pickles.limits import (
     MAX_INTEGER_BYTES,
-    Refusal,
     damaged,
+    explain,
     too_deep,
     truncated,
 )
 from imagestore._migrate.pickles.reader import Reader
+from imagestore._migrate.pickles.repeats import Repeats
 
 _MAX_PICKLES_WITHIN = 16
 
@@ -38,27 +39,25 @@ class MissingMemo(SourceError):
 class Machine:
     """Runs one dump, and notes what tells whether it shares its memo with the dumps before it."""
 
-    __slots__ = ("job", "memo", "names", "recalls")
+    __slots__ = ("job", "memo", "names", "recalls", "repeats")
 
     def __init__(self, job: Job, memo: dict[int, Any]) -> None:
         self.job = job
         self.memo = memo
         self.names: set[tuple[str, str]] = set()  # the classes and functions it spelled out
         self.recalls = False  # whether it read from the memo
+        self.repeats = Repeats(job, memo)
 
     def run(self) -> Any:
+        outer, self.job.memo = self.job.memo, self.memo
         try:
             return self._run()
-        except (SourceError, OSError):
+        except SourceError:
             raise
-        except EOFError:  # a decompressor's word for it
-            raise truncated() from None
-        except RecursionError:
-            raise too_deep() from None
-        except MemoryError:
-            raise Refusal("the pickle does not fit in memory; save it in smaller batches") from None
         except Exception as error:
-            raise damaged(f"{type(error).__name__}: {str(error)[:200]}") from error
+            raise explain(error) from error
+        finally:
+            self.job.memo = outer
 
     def _run(self) -> Any:
         # One function with literal opcodes, the commonest first: a call per opcode would double the time.
@@ -92,8 +91,13 @@ class Machine:
                     stack.append(data[start:pos].decode("utf-8", "surrogatepass"))
                     continue
                 if op == 0x68:  # BINGET
-                    stack.append(self._recall(data[pos]))
+                    value = self._recall(data[pos])
+                    stack.append(value)
                     pos += 1
+                    if type(value) is Symbol:
+                        reader.pos = pos
+                        stack = self._repeat(value, stack, marks)
+                        data, pos, safe = reader.data, reader.pos, reader.safe
                     continue
                 if op == 0x71:  # BINPUT
                     memo[data[pos]] = stack[-1]
@@ -125,6 +129,11 @@ class Machine:
                 if op == 0x4D:  # BININT2
                     stack.append(data[pos] | data[pos + 1] << 8)
                     pos += 2
+                    continue
+                if op == 0x58 and data[pos + 1 : pos + 4] == b"\0\0\0":  # a short BINUNICODE
+                    start = pos + 4
+                    pos = start + data[pos]
+                    stack.append(data[start:pos].decode("utf-8", "surrogatepass"))
                     continue
                 if op == 0x95:  # FRAME only helps a reader to buffer
                     pos += 8
@@ -169,10 +178,14 @@ class Machine:
                 stack.append(self._find(reader.read_line().decode(), reader.read_line().decode()))
             elif op == 0x6A:  # LONG_BINGET
                 stack.append(self._recall(_uint32(reader.read(4))[0]))
+                if type(stack[-1]) is Symbol:
+                    stack = self._repeat(stack[-1], stack, marks)
             elif op == 0x67:  # GET
                 stack.append(self._recall(_index(reader)))
             elif op == 0x70:  # PUT
                 memo[_index(reader)] = stack[-1]
+            elif op == 0x56:  # UNICODE
+                stack.append(reader.read_line(may_end_in_cr=True).decode("raw-unicode-escape"))
             elif op in _LINES:
                 stack.append(_LINES[op](reader.read_line()))
             elif op == 0x30:  # POP
@@ -185,12 +198,19 @@ class Machine:
                 kind = self._find(reader.read_line().decode(), reader.read_line().decode())
                 stack.append(objects.instantiate(job, kind, value))
             elif op in _UNSUPPORTED:
-                raise Refusal(
+                raise SourceError(
                     f"the pickle {_UNSUPPORTED[op]}; load it yourself and pass the arrays to migrate()"
                 )
             else:
                 raise damaged(f"byte {reader.tell() - 1:,} (0x{op:02x}) is no pickle opcode")
             data, pos, safe = reader.data, reader.pos, reader.safe
+
+    def _repeat(self, symbol: Symbol, stack: list[Any], marks: list[list[Any]]) -> list[Any]:
+        if symbol.name.endswith("._reconstruct"):
+            return self.repeats.reconstruct(symbol, stack, marks)
+        if symbol.name.endswith("._frombuffer"):
+            return self.repeats.from_buffer(stack, marks)
+        return stack
 
     def _find(self, module: str, name: str) -> object:
         found = self.job.find(module, name, self.job.trust)
@@ -233,10 +253,10 @@ def _read_sized(reader: Reader, op: int, stack: list[Any], marks: list[list[Any]
         return int.from_bytes(reader.read(size), "little", signed=True)
     if kind is str:
         text = str(reader.read_raw(size), "utf-8", "surrogatepass")  # type: ignore[arg-type]
-        if size > 256 and stack and type(stack[-1]) is Symbol and stack[-1].name == "_codecs.encode":
+        if size > SHARED_BYTES and stack and type(stack[-1]) is Symbol and stack[-1].name == "_codecs.encode":
             return Latin1(text.encode("latin1"))
         return text
-    if size > 256 and _is_array_data(stack, marks):
+    if size > SHARED_BYTES and _is_array_data(stack, marks):
         return reader.read_raw(size)
     if kind is bytes:
         return reader.read(size)
@@ -270,7 +290,7 @@ def _integer(line: bytes) -> int:
 
 def _quoted(line: bytes) -> str:
     if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"" or _bad_escape(line):
-        raise damaged("a string is badly quoted (was the file copied in text mode?)")
+        raise damaged("a string is badly quoted")
     return codecs.escape_decode(memoryview(line)[1:-1])[0].decode("latin1")  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
 
@@ -301,7 +321,6 @@ _LINES: dict[int, Callable[[bytes], object]] = {
     pickle.LONG[0]: _integer,
     pickle.FLOAT[0]: float,
     pickle.STRING[0]: _quoted,
-    pickle.UNICODE[0]: lambda line: line.decode("raw-unicode-escape"),
 }
 
 _UNSUPPORTED = {

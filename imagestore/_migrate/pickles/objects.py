@@ -4,9 +4,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from imagestore._errors import SourceError
 from imagestore._migrate.pickles import trusted
 from imagestore._migrate.pickles.job import Job, Pending, Symbol, check_keys, expect
-from imagestore._migrate.pickles.limits import Refusal, damaged
+from imagestore._migrate.pickles.limits import damaged
 
 
 def call(job: Job, function: object, arguments: tuple[Any, ...]) -> object:
@@ -62,7 +63,7 @@ def _build(job: Job, stack: list[Any]) -> None:
 
 def _persistent(job: Job, stack: list[Any]) -> None:
     if job.load_persistent is None:
-        raise Refusal(
+        raise SourceError(
             "the pickle refers to data kept outside it; if it is the data.pkl of a torch.save archive, "
             "give the whole archive"
         )

@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from imagestore._migrate.pickles.arrays import as_buffer
-from imagestore._migrate.pickles.job import Job, Pending, expect
+from imagestore._migrate.pickles.job import SHARED_BYTES, Job, Pending, expect
 from imagestore._migrate.pickles.limits import damaged
 
-IMAGE_CLASS = re.compile(r"PIL\.Image\.(Image|_ImageCrop)|PIL\.\w+ImagePlugin\.\w+ImageFile")
+IMAGE_CLASS = re.compile(
+    r"PIL\.Image\.(Image|_ImageCrop)|PIL\.ImageFile\.ImageFile|PIL\.\w+ImagePlugin\.\w+ImageFile"
+)
 
 _BITS_PER_PIXEL = {
     "1": 1,
@@ -38,6 +40,9 @@ def _finish(job: Job, state: Any) -> object:
     if palette and mode in ("P", "PA"):
         result.putpalette(_palette(job, palette))
     result.info = _info(job, expect(info, dict))
+    if len(pixels) > SHARED_BYTES:
+        job.forget(data)
+        state[4] = None
     return result
 
 

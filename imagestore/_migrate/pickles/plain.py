@@ -23,6 +23,9 @@ class Frame(dict[Any, npt.NDArray[Any]]):
 
 _CONTAINERS = frozenset({list, tuple, dict, Frame, set, frozenset})
 
+# By id: the container (which keeps the id taken), its plain form, its height and its cost.
+_Seen = dict[int, tuple[Any, Any, int, int]]
+
 
 def make_plain(job: Job, value: object) -> object:
     if type(value) is np.ndarray and not value.dtype.hasobject:
@@ -31,13 +34,13 @@ def make_plain(job: Job, value: object) -> object:
     return _visit(job, value, 0, {})[0]
 
 
-def _visit(job: Job, value: Any, depth: int, seen: dict[int, tuple[Any, int, int]]) -> tuple[Any, int]:
+def _visit(job: Job, value: Any, depth: int, seen: _Seen) -> tuple[Any, int]:
     """Return the plain value and its height, and charge for it each time that it is mentioned."""
     kind = type(value)
     if kind not in _CONTAINERS and not (kind is np.ndarray and value.dtype.hasobject):
         return _visit_other(job, value, depth, seen)
     if id(value) in seen:
-        result, height, cost = seen[id(value)]
+        _, result, height, cost = seen[id(value)]
         if depth + height > MAX_DEPTH:
             raise too_deep()
         job.charge(cost)
@@ -45,6 +48,7 @@ def _visit(job: Job, value: Any, depth: int, seen: dict[int, tuple[Any, int, int
     if depth >= MAX_DEPTH:
         raise too_deep()
 
+    seen[id(value)] = (value, None, MAX_DEPTH, 0)  # meeting it again from within is a cycle
     items = _items(value)
     before, size, height = job.spent, ITEM_BYTES * len(items), 0
     changes = {}
@@ -62,11 +66,11 @@ def _visit(job: Job, value: Any, depth: int, seen: dict[int, tuple[Any, int, int
                     changes[position] = new
     job.charge(size)
     result = _rebuild(value, [changes.get(i, item) for i, item in enumerate(items)]) if changes else value
-    seen[id(value)] = (result, height + 1, job.spent - before)
+    seen[id(value)] = (value, result, height + 1, job.spent - before)
     return result, height + 1
 
 
-def _visit_other(job: Job, value: Any, depth: int, seen: dict[int, tuple[Any, int, int]]) -> tuple[Any, int]:
+def _visit_other(job: Job, value: Any, depth: int, seen: _Seen) -> tuple[Any, int]:
     if type(value) is Pending:
         if value.value is UNBUILT:
             raise damaged("an object in it never gets its contents")

@@ -1,17 +1,20 @@
 """A window on a stream: opcodes are parsed in it, and pixels are read past it."""
 
+import io
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
 
-from imagestore._migrate.pickles.limits import MAX_LINE_BYTES, Refusal, truncated
+from imagestore._errors import SourceError
+from imagestore._migrate.pickles.limits import MAX_LINE_BYTES, truncated
 
 MARGIN = 512  # more than any opcode with a one-byte length
-_FIRST_READ = 64 << 10  # a file of one sample is read at once
-_NEXT_READ = 4 << 10  # small, because pixels that land in the window are copied
+_FIRST_READ = 120 << 10  # a file of one sample is read at once
+_NEXT_READ = 8 << 10  # small, because pixels that land in the window are copied
 _LARGEST_READ = 16 << 20  # decompressors hold a second copy of each read
+_NEVER_SHORT = (io.BufferedReader, io.BytesIO)  # a short read from these means the end
 
 Raw = bytes | npt.NDArray[np.uint8]
 
@@ -19,15 +22,16 @@ Raw = bytes | npt.NDArray[np.uint8]
 class Reader:
     """`data[pos:]` is unread. Until `pos` passes `safe`, MARGIN bytes or the whole rest lie ahead."""
 
-    __slots__ = ("data", "ended", "offset", "pos", "safe", "stream")
+    __slots__ = ("crlf", "data", "ended", "offset", "pos", "safe", "stream")
 
     def __init__(self, stream: BinaryIO) -> None:
         self.stream: Any = stream
         self.data = stream.read(_FIRST_READ)
         self.pos = 0
+        self.crlf = False
         self.offset = 0  # of the window, from where the stream stood at first
-        self.ended = False
-        self.safe = len(self.data) - MARGIN
+        self.ended = len(self.data) < _FIRST_READ and type(stream) in _NEVER_SHORT
+        self.safe = len(self.data) - (0 if self.ended else MARGIN)
 
     def tell(self) -> int:
         return self.offset + self.pos
@@ -87,14 +91,21 @@ class Reader:
             done += count
         self._restart(end)
 
-    def read_line(self) -> bytes:
+    def read_line(self, *, may_end_in_cr: bool = False) -> bytes:
+        """Python 2 on Windows wrote protocol 0 with CRLF to a file opened as text."""
+        line = self._read_to_newline()
+        if not may_end_in_cr:
+            self.crlf = line.endswith(b"\r")
+        return line.removesuffix(b"\r") if self.crlf else line
+
+    def _read_to_newline(self) -> bytes:
         end = self.data.find(b"\n", self.pos)
         if end >= 0:
             line, self.pos = self.data[self.pos : end], end + 1
             return line
         rest: bytes = self.stream.readline(MAX_LINE_BYTES)
         if len(rest) == MAX_LINE_BYTES:
-            raise Refusal(
+            raise SourceError(
                 f"the pickle has a line of over {MAX_LINE_BYTES >> 30} GiB; save it with protocol 4"
             )
         if not rest.endswith(b"\n"):
@@ -112,7 +123,7 @@ def allocate(size: int, make: Callable[..., npt.NDArray[np.uint8]] = np.empty) -
     try:
         return make(size, np.uint8)
     except (MemoryError, ValueError, OverflowError):
-        raise Refusal(
+        raise SourceError(
             f"the pickle announces a block of {size:,} bytes, which does not fit in memory; "
             "it is damaged, or must be saved in smaller batches"
         ) from None

@@ -57,6 +57,8 @@ def _read_argument(opcode: pickletools.OpcodeInfo, stream: io.BytesIO) -> object
         if not lines[1].endswith(b"\n"):
             raise ValueError("not two lines")
         return " ".join(line.decode().rstrip("\r\n") for line in lines)
+    if opcode.name == "LONG":  # pickletools rejects CRLF here
+        return int(stream.readline().rstrip(b"L\r\n"))
     if opcode.name == "PERSID":
         raise ValueError("not written by plain pickling")
     return opcode.arg.reader(stream) if opcode.arg else None

@@ -56,7 +56,7 @@ def _bytes(job: Job, data: Any = b"", encoding: object = "latin1") -> bytes:
     if expect(encoding, str) not in ("latin1", "latin-1"):
         raise damaged("it encodes bytes with a codec other than latin1")
     if type(data) is Latin1:
-        return data.data
+        return data.take()
     if not isinstance(data, str | bytes | list):
         raise damaged(f"it makes bytes from a {type(data).__name__}")
     job.charge(len(data))

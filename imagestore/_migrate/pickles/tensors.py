@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from imagestore._errors import SourceError
 from imagestore._migrate.pickles import objects
 from imagestore._migrate.pickles.arrays import Array, as_buffer, check_shape
 from imagestore._migrate.pickles.job import Internal, Job, Pending, Symbol, expect
-from imagestore._migrate.pickles.limits import ITEM_BYTES, Refusal, damaged
+from imagestore._migrate.pickles.limits import ITEM_BYTES, damaged
 from imagestore._migrate.pickles.machine import load_within
 from imagestore._migrate.pickles.reader import Reader, allocate
 
@@ -62,7 +63,7 @@ class Storages:
     def __call__(self, reference: object) -> Storage:
         tag, kind, key, _device, count, *legacy = expect(reference, tuple)
         if expect(tag, str) != "storage":
-            raise Refusal("the file holds a whole PyTorch model; save its images as tensors")
+            raise SourceError("the file holds a whole PyTorch model; save its images as tensors")
         dtype = _dtype(kind, self.order)
         if expect(count, int) < 0:
             raise damaged("a tensor's storage has a negative size")
@@ -114,6 +115,7 @@ def _load_from_bytes(job: Job, data: object) -> Storage:
         raise damaged("a tensor's storage is not in PyTorch's format")
     storage = expect(load_legacy(job, reader), Storage)
     job.charge(ITEM_BYTES * (len(buffer) - len(storage.data)))  # opcodes are slow to run again
+    job.forget(data)
     return storage
 
 
@@ -122,7 +124,7 @@ def _dtype(kind: object, order: str) -> np.dtype[Any]:
     if name is None:
         raise damaged("a tensor has no valid dtype")
     if name in _FOREIGN_DTYPES:
-        raise Refusal(f"the file has a {name} tensor, which NumPy cannot hold; save it as tensor.float()")
+        raise SourceError(f"the file has a {name} tensor, which NumPy cannot hold; save it as tensor.float()")
     return np.dtype(name).newbyteorder("=" if order == "<" and np.little_endian else order)  # type: ignore[arg-type]
 
 
@@ -142,7 +144,7 @@ def _tensor(
         storage.dtype.itemsize,
     )
     if flags is not None and any(value is True for value in expect(flags, dict).values()):
-        raise Refusal("the file has a lazily negated or conjugated tensor; save it as tensor.clone()")
+        raise SourceError("the file has a lazily negated or conjugated tensor; save it as tensor.clone()")
     if 0 in shape:
         return np.empty(shape, storage.dtype)
     start = expect(offset, int)
@@ -174,7 +176,7 @@ def _dataset(job: Job) -> Pending:
 
 
 def _sparse(job: Job, *_: object) -> object:
-    raise Refusal("the file has a sparse tensor; save it as tensor.to_dense()")
+    raise SourceError("the file has a sparse tensor; save it as tensor.to_dense()")
 
 
 CONSTRUCTORS: dict[str, Any] = {

@@ -1,11 +1,11 @@
 """The zip archive that `torch.save` writes: one pickle, and a member for each storage."""
 
 import zipfile
-import zlib
 from typing import BinaryIO, cast
 
+from imagestore._errors import SourceError
 from imagestore._migrate.pickles.job import Job
-from imagestore._migrate.pickles.limits import Refusal, damaged
+from imagestore._migrate.pickles.limits import damaged, explain
 from imagestore._migrate.pickles.machine import Machine
 from imagestore._migrate.pickles.names import find
 from imagestore._migrate.pickles.plain import make_plain
@@ -22,7 +22,7 @@ def load_torch_zip(archive: zipfile.ZipFile, *, trust: bool = False) -> object:
     """The saved object, with NumPy arrays for tensors. See `load_pickles` for what may be in it."""
     folder = _folder(archive)
     if folder is None:
-        raise Refusal("the archive has no data.pkl, so torch.save did not write it")
+        raise SourceError("the archive has no data.pkl, so torch.save did not write it")
 
     def fetch(key: str, size: int) -> Bytes:
         try:
@@ -53,8 +53,10 @@ def load_torch_zip(archive: zipfile.ZipFile, *, trust: bool = False) -> object:
             if not job.reader.at_end():
                 raise damaged("data.pkl goes on after its end")
             return make_plain(job, value)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise damaged(f"its archive cannot be read ({error})") from error
+    except SourceError:
+        raise
+    except Exception as error:
+        raise explain(error) from error
 
 
 def _folder(archive: zipfile.ZipFile) -> str | None:

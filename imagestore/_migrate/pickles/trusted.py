@@ -4,12 +4,12 @@ import functools
 import importlib
 from typing import Any
 
+from imagestore._errors import SourceError
 from imagestore._migrate.pickles.job import Symbol
-from imagestore._migrate.pickles.limits import Refusal
 
 
-def unlisted(name: str) -> Refusal:
-    return Refusal(
+def unlisted(name: str) -> SourceError:
+    return SourceError(
         f"the pickle uses {name[:200]!r}, which is not on the list of classes that load without running "
         "code; if you wrote this file or trust who did, pass --trust (trust=True)"
     )
@@ -19,7 +19,7 @@ def find(module: str, name: str) -> Any:
     try:
         return functools.reduce(getattr, name.split("."), importlib.import_module(module))
     except Exception as error:
-        raise Refusal(
+        raise SourceError(
             f"the pickle needs {f'{module}.{name}'!r}, which cannot be imported ({error}); install its "
             "package, or call imagestore.migrate(..., trust=True) from the script that defines it"
         ) from error
@@ -54,8 +54,8 @@ def _real(value: object) -> Any:
     return value
 
 
-def _failed(name: str, error: Exception) -> Refusal:
-    return Refusal(
+def _failed(name: str, error: Exception) -> SourceError:
+    return SourceError(
         f"the trusted code of {name} failed ({type(error).__name__}: {error}); "
         "load the file yourself and pass the arrays to migrate()"
     )
