@@ -2,7 +2,5 @@
 
 from setuptools import Extension, setup
 
-kernel = Extension(
-    "imagestore._read._kernel", ["imagestore/_read/_kernel.c"], py_limited_api=True, optional=True
-)
+kernel = Extension("imagestore._kernel", ["imagestore/_kernel.c"], py_limited_api=True, optional=True)
 setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})

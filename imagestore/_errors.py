@@ -1,5 +1,7 @@
 """Every error is an `ImageStoreError` and the built-in that a caller would catch anyway."""
 
+from typing import Any
+
 
 class ImageStoreError(Exception):
     """The base of every error that imagestore raises.
@@ -53,7 +55,19 @@ class DiskError(ImageStoreError, OSError):
 
 
 class DamagedStoreError(ImageStoreError, OSError, ValueError):
-    """A file of the store is missing, short, foreign or changed."""
+    """A file of the store is missing, short, foreign or changed.
+
+    Raised by `verify`, it has the damaged ids as `ids`:
+
+        try:
+            store.verify()
+        except DamagedStoreError as error:
+            store.delete(error.ids)
+    """
+
+    def __init__(self, message: str, *, ids: Any = ()) -> None:
+        super().__init__(message)
+        self.ids = ids
 
 
 class SourceError(ImageStoreError, ValueError):

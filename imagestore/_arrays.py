@@ -1,0 +1,51 @@
+"""Names for array types, and small NumPy idioms that several modules share."""
+
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Bytes: TypeAlias = NDArray[np.uint8]
+Ints: TypeAlias = NDArray[np.int64]
+PerItem: TypeAlias = Any
+"""One int for all the items, or `Ints` with one for each. The int saves a pass over an array."""
+
+
+def as_bytes(array: Array) -> Bytes:
+    """A flat byte view of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def as_numpy(values: Any) -> Array:
+    """`np.asarray` that also takes a tensor which tracks gradients."""
+    return np.asarray(values.detach() if hasattr(values, "detach") else values)
+
+
+def pick(values: PerItem, which: Any) -> PerItem:
+    """`values[which]`, where an int stands for every item."""
+    return values[which] if isinstance(values, np.ndarray) else values
+
+
+def divide_up(size: PerItem, step: int) -> PerItem:
+    """How many steps cover `size`."""
+    return -(-size // step)
+
+
+def spread(counts: Ints) -> tuple[Ints, Ints]:
+    """Number the pieces of items that have `counts` each: [2, 3] gives [0, 0, 1, 1, 1], [0, 1, 0, 1, 2]."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+
+
+def stretches(sizes: Ints, limit: int) -> list[slice]:
+    """Cut a sequence into stretches whose sizes add up to about `limit`."""
+    step = (np.cumsum(sizes) - sizes) // limit
+    edges = [0, *(np.flatnonzero(step[1:] != step[:-1]) + 1).tolist(), len(sizes)]
+    return [slice(start, stop) for start, stop in pairwise(edges) if stop > start]
+
+
+def windows(data: Bytes, item: np.dtype[Any]) -> Array:
+    """A view of `data` with one `item` starting at every byte, so that a byte offset is an index."""
+    return np.ndarray(max(len(data) - item.itemsize + 1, 0), item, data, strides=(1,))

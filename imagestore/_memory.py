@@ -1,0 +1,79 @@
+"""What the operating system can do for mapped memory: fetch it ahead, and say what it costs."""
+
+import ctypes
+import mmap
+import os
+import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+from imagestore import _native
+
+if sys.platform == "win32":
+    _kernel32 = ctypes.WinDLL("kernel32")
+    _prefetch = _kernel32.PrefetchVirtualMemory
+    _prefetch.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_ulong]
+    _THIS_PROCESS = ctypes.c_void_p(-1)
+else:
+    import resource
+
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+PAGE = mmap.PAGESIZE
+
+
+def will_need(addresses: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
+    """Start reading these mapped ranges from disk, all at once, without waiting for them."""
+    ranges = np.stack([addresses & -PAGE, lengths + (addresses & PAGE - 1)], axis=1)
+    if sys.platform == "win32":
+        entries = ranges.astype(np.uintp)
+        _prefetch(_THIS_PROCESS, len(entries), entries.ctypes.data, 0)
+    elif _native.kernel:
+        _native.kernel.will_need(ranges)
+    else:
+        for address, length in ranges.tolist():
+            _madvise(address, length, mmap.MADV_WILLNEED)
+
+
+def will_need_one(address: int, length: int) -> None:
+    """`will_need` for a single range, without the cost of arrays."""
+    if sys.platform == "win32":
+        _prefetch(_THIS_PROCESS, 1, (ctypes.c_size_t * 2)(address, length), 0)
+    else:
+        _madvise(address & -PAGE, length + (address & PAGE - 1), mmap.MADV_WILLNEED)
+
+
+def blocks_read() -> int | None:
+    """A count that grows when this process reads from disk, or None where page-ins are not counted."""
+    if sys.platform == "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    return None
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def private_bytes() -> int:
+    """The memory that this process really holds. RSS also counts mapped pages, which are only cache."""
+    import psutil
+
+    process = psutil.Process()
+    if sys.platform == "win32":
+        return int(process.memory_info().private)
+    if sys.platform == "linux":
+        memory = process.memory_info()
+        return int(memory.rss - memory.shared)
+    return int(process.memory_full_info().uss)
+
+
+def resident_bytes() -> int:
+    """RSS: private memory plus the pages of cache that this process has touched."""
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
