@@ -1,0 +1,1 @@
+"""The index: a table keyed by id, kept in immutable Arrow files."""

@@ -1,0 +1,101 @@
+"""Moving values between NumPy and Arrow without a Python object for each.
+
+pyarrow's own conversions make such objects for strings, and import pandas if it is installed.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from imagestore._arrays import Array, Bytes, Ints, windows
+
+_LONG_TEXT = 256  # bytes; longer strings are converted singly, so that one cannot widen all the others
+_STRINGS_A_STEP = 1 << 16
+
+
+def from_numbers(values: Array) -> pa.Array:
+    """An Arrow array over the memory of a flat array of numbers."""
+    values = np.ascontiguousarray(values)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
+
+
+def numbers(array: pa.Array) -> Array:
+    """A read-only view of numbers or of vectors of them. Where a value is missing, it holds anything."""
+    if pa.types.is_fixed_size_list(array.type):
+        size = array.type.list_size
+        values = numbers(array.values.slice(array.offset * size, len(array) * size))
+        return values.reshape(len(array), size, *values.shape[1:])
+    if pa.types.is_boolean(array.type):
+        return numbers(array.cast(pa.uint8())).view(bool)
+    dtype = _dtype(array.type)
+    if not len(array):
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def _dtype(kind: pa.DataType) -> np.dtype[Any]:
+    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
+        return np.dtype(f"{'M' if pa.types.is_timestamp(kind) else 'm'}8[{kind.unit}]")
+    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{letter}{kind.byte_width}")
+
+
+def from_strings(strings: list[str] | tuple[str, ...]) -> pa.Array:
+    """An Arrow array of Python strings. Anything else among them raises TypeError."""
+    joined = "".join(strings)
+    data = joined.encode()
+    lengths = map(len, strings if len(data) == len(joined) else map(str.encode, strings))
+    offsets = np.zeros(len(strings) + 1, np.int64)
+    np.cumsum(np.fromiter(lengths, np.int64, len(strings)), out=offsets[1:])
+    return pa.Array.from_buffers(pa.large_string(), len(strings), [None, *map(pa.py_buffer, (offsets, data))])
+
+
+def text_bytes(array: pa.Array) -> tuple[Bytes, Ints, Ints]:
+    """The bytes of a large_string array, followed by zeros, and the start and length of each string."""
+    offsets = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
+    data = np.zeros(offsets[-1] - offsets[0] + _LONG_TEXT, np.uint8)
+    if offsets[-1] > offsets[0]:
+        data[:-_LONG_TEXT] = np.frombuffer(array.buffers()[2], np.uint8)[offsets[0] : offsets[-1]]
+    return data, offsets[:-1] - offsets[0], offsets[1:] - offsets[:-1]
+
+
+def _strings(array: pa.Array) -> Array:
+    dtype = np.dtypes.StringDType(na_object=None) if array.null_count else np.dtypes.StringDType()
+    result: Any = np.empty(len(array), dtype)
+    for first in range(0, len(array), _STRINGS_A_STEP):
+        data, starts, lengths = text_bytes(array.slice(first, _STRINGS_A_STEP))
+        # NumPy's fixed-width bytes would drop a final NUL.
+        odd = (lengths > _LONG_TEXT) | ((lengths > 0) & (data[starts + lengths - 1] == 0))
+        lengths[odd] = 0
+        width = max(int(lengths.max()), 1)
+        padded = windows(data, np.dtype(f"S{width}"))[starts]
+        padded.view(np.uint8).reshape(-1, width)[np.arange(width) >= lengths[:, None]] = 0
+        result[first : first + len(padded)] = padded
+        for position in first + np.flatnonzero(odd):
+            result[position] = array[position].as_py()
+    if array.null_count:
+        result[numbers(array.is_null())] = None
+    strings: Array = result
+    return strings
+
+
+def _missing(array: pa.Array, shape: tuple[int, ...]) -> Array:
+    missing = numbers(array.is_null()).reshape(-1, *[1] * (len(shape) - 1))
+    if pa.types.is_fixed_size_list(array.type):
+        inner = array.values.slice(array.offset * shape[1], len(array) * shape[1])
+        missing = missing | _missing(inner, (len(inner), *shape[2:])).reshape(shape)
+    return missing
+
+
+def to_numpy(array: pa.Array) -> Array:
+    """A copy as NumPy. Missing strings and bytes are None, and other missing values are masked."""
+    if pa.types.is_large_string(array.type):
+        return _strings(array)
+    if pa.types.is_large_binary(array.type):
+        return np.array(array.to_pylist(), object)
+    if pa.types.is_null(array.type):
+        return np.ma.MaskedArray(np.zeros(len(array)), True)
+    values = numbers(array).copy()
+    missing = _missing(array, values.shape)
+    return np.ma.MaskedArray(values, missing.copy()) if missing.any() else values

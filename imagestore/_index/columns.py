@@ -1,0 +1,139 @@
+"""Users' columns, checked and turned into Arrow arrays without changing a value."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from imagestore._arrays import Array, as_numpy
+from imagestore._errors import BadTypeError, BadValueError, ImageStoreError
+from imagestore._index import arrow
+
+OURS = "imagestore:"  # starts the names of the columns that users do not see
+_OFFERED = "numbers, bools, strings, bytes, times, or vectors of numbers that all have one length"
+
+
+def parse_columns(columns: Any, count: int) -> dict[str, pa.Array]:
+    """Check a mapping, DataFrame or Arrow table of columns. A single value stands for every row."""
+    if columns is None:
+        return {}
+    if isinstance(columns, pa.Table | pa.RecordBatch):
+        columns = dict(zip(columns.column_names, columns.columns, strict=True))
+    if not isinstance(columns, Mapping) and not hasattr(columns, "columns"):
+        raise BadTypeError(f"columns must map names to values, as in {{'label': labels}}, not {columns!r:.60}.")
+    return {name: _parse_column(name, values, count) for name, values in columns.items()}
+
+
+def _parse_column(name: Any, values: Any, count: int) -> pa.Array:
+    if not isinstance(name, str) or name in ("", "id") or name.startswith(OURS) or not name.isprintable():
+        raise BadValueError(
+            f"{name!r} cannot name a column. Use printable text other than 'id'; ids go in the ids argument."
+        )
+    try:
+        if isinstance(values, str | bytes) or not np.iterable(values):
+            values = _to_arrow([values]).take(arrow.from_numbers(np.zeros(count, np.int64)))
+        array = _normalised(_to_arrow(values))
+    except ImageStoreError:
+        raise
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise BadTypeError(f"Column {name!r} cannot be stored: {error}. A column holds {_OFFERED}.") from None
+    if len(array) != count:
+        raise BadValueError(f"Column {name!r} has {len(array)} values for {count} ids. Give one for each.")
+    return array
+
+
+def _to_arrow(values: Any) -> pa.Array:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if isinstance(values, Mapping | set | frozenset):
+        raise TypeError(f"a {type(values).__name__} does not list values in the order of the ids")
+    if hasattr(values, "iloc") and values.ndim == 1 and values.dtype.kind != "f":
+        return _to_arrow(pa.array(values, from_pandas=True))  # pandas marks missing values its own way
+    if hasattr(values, "__array__"):
+        array = values if isinstance(values, np.ndarray) else as_numpy(values)
+        if array.dtype.kind not in "OUST":
+            return _from_numpy(array)
+        values = array.tolist()
+    items = [as_numpy(item)[()] if hasattr(item, "detach") else item for item in values]
+    kinds = set(map(type, items)) - {type(None)}
+    if kinds == {np.ndarray} and all(item is not None for item in items):
+        return _from_numpy(np.stack(items, casting="equiv"))
+    # Arrow would quietly make bytes of the strings, or numbers of the bools.
+    if len({(issubclass(kind, str), issubclass(kind, bool | np.bool_)) for kind in kinds}) > 1:
+        raise TypeError(f"it mixes {' and '.join(sorted(kind.__name__ for kind in kinds))}")
+    return pa.array(items)
+
+
+def _from_numpy(values: Array) -> pa.Array:
+    flat = values.reshape(-1).astype(values.dtype.newbyteorder("="))
+    plain = flat.dtype.kind in "iuf" and not np.ma.isMaskedArray(flat)
+    array = arrow.from_numbers(flat) if plain else pa.array(flat)
+    for size in values.shape[:0:-1]:
+        if not size:
+            raise ValueError("its vectors are empty")
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def _normalised(array: pa.Array) -> pa.Array:
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        return _normalised(array.dictionary_decode())
+    if kind in (pa.string(), pa.string_view()):
+        return array.cast(pa.large_string())
+    if kind in (pa.binary(), pa.binary_view()):
+        return array.cast(pa.large_binary())
+    if pa.types.is_date(kind):
+        return array.cast(pa.timestamp("s"))
+    array = array.cast(_fixed_length(array))
+    if not is_offered(array.type):
+        raise TypeError(f"its type is {kind}")
+    return array
+
+
+def _fixed_length(array: pa.Array) -> pa.DataType:
+    if pa.types.is_fixed_size_list(array.type):
+        return pa.list_(_fixed_length(array.flatten()), array.type.list_size)
+    if not (pa.types.is_list(array.type) or pa.types.is_large_list(array.type)):
+        return array.type
+    lengths = array.value_lengths().drop_null().unique().to_pylist()
+    if len(lengths) != 1 or not lengths[0]:
+        raise ValueError(f"its vectors have lengths {sorted(lengths)[:5]}")
+    return pa.list_(_fixed_length(array.flatten()), lengths[0])
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def is_offered(kind: pa.DataType) -> bool:
+    """Whether a column may have this type."""
+    if kind in (pa.null(), pa.large_string(), pa.large_binary()):
+        return True
+    while pa.types.is_fixed_size_list(kind) and kind.list_size > 0:
+        kind = kind.value_type
+    return _is_number(kind) or kind == pa.bool_() or pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
+
+
+def fit(name: str, values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """`values` as the type that their column already has, if that changes none of them."""
+    if values.type == kind:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
+    given, wanted = values.type, kind
+    while pa.types.is_fixed_size_list(given) and pa.types.is_fixed_size_list(wanted):
+        given, wanted = given.value_type, wanted.value_type
+    if (_is_number(given) and _is_number(wanted)) or given.id == wanted.id:
+        try:
+            cast = values.cast(kind)
+            back, original = arrow.to_numpy(cast.cast(values.type)), arrow.to_numpy(values)
+            if np.all((back == original) | (original != original)):
+                return cast
+        except pa.ArrowException:
+            pass
+    raise BadTypeError(
+        f"Column {name!r} holds {kind}, and these {values.type} values, such as "
+        f"{values.drop_null()[0].as_py()!r:.60}, do not all fit that. Convert them, or use a new column."
+    )

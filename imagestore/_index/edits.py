@@ -1,0 +1,91 @@
+"""Making a new `Index` from an old one. Parts that do not change are shared."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from imagestore._arrays import Ints
+from imagestore._index import arrow
+from imagestore._index.columns import OURS, fit
+from imagestore._index.part import Part
+from imagestore._index.table import Index
+
+Columns = dict[str, pa.Array]
+
+# A merge or an edit holds a whole part in memory and writes it again, so parts stop growing here.
+LARGEST_PART_ROWS = 1 << 20
+LARGEST_PART_BYTES = 64 << 20
+
+
+def fitted(schema: pa.Schema, columns: Columns) -> tuple[pa.Schema, Columns]:
+    """The schema that also has `columns`, and those in the types that it gives them."""
+    columns = dict(columns)
+    for name, values in columns.items():
+        number = schema.get_field_index(name)
+        if name.startswith(OURS):
+            continue
+        if number < 0:
+            schema = schema.append(pa.field(name, values.type))
+        elif pa.types.is_null(schema.types[number]):
+            schema = schema.set(number, pa.field(name, values.type))
+        else:
+            columns[name] = fit(name, values, schema.types[number])
+    return schema, columns
+
+
+def appended(index: Index, columns: Columns) -> Index:
+    """`index` with more rows. Each part ends up twice the length of the next, so that there are few."""
+    schema, columns = fitted(index.schema, columns)
+    parts, count = list(index.parts), len(columns["id"])
+    size = sum(values.nbytes for values in columns.values())
+    merging = [columns]
+    while parts and len(parts[-1]) < 2 * count:
+        count, size = count + len(parts[-1]), size + parts[-1].entry.size
+        if count > LARGEST_PART_ROWS or size > LARGEST_PART_BYTES:
+            break
+        merging.insert(0, parts.pop().columns())
+    if count:
+        parts.append(Part.of(_joined(schema, merging)))
+    return Index(schema, parts)
+
+
+def _joined(schema: pa.Schema, pieces: list[Columns]) -> Columns:
+    joined = {}
+    for name in dict.fromkeys(name for piece in pieces for name in piece):
+        kind = pieces[-1][name].type if name.startswith(OURS) else schema.field(name).type
+        arrays = [piece.get(name, pa.nulls(len(piece["id"]))) for piece in pieces]
+        joined[name] = pa.concat_arrays([fit(name, array, kind) for array in arrays])
+    return joined
+
+
+def updated(index: Index, positions: Ints, columns: Columns) -> Index:
+    """`index` with new values at `positions`. A new column is missing in the other rows."""
+    schema, columns = fitted(index.schema, columns)
+    parts = list(index.parts)
+    for number, which, places in index.by_part(positions):
+        part = parts[number]
+        choice = np.arange(len(part))
+        choice[places] = len(part) + np.arange(len(positions))[which]
+        changed = {
+            name: pa.concat_arrays([part.column(name, values.type), values]).take(arrow.from_numbers(choice))
+            for name, values in columns.items()
+        }
+        parts[number] = Part.of(part.columns() | changed)
+    return Index(schema, parts)
+
+
+def without(index: Index, positions: Ints) -> Index:
+    """`index` less the rows at `positions`."""
+    parts: list[Part | None] = list(index.parts)
+    for number, _, places in index.by_part(positions):
+        part = index.parts[number]
+        kept = arrow.from_numbers(np.delete(np.arange(len(part)), places))
+        columns = {name: values.take(kept) for name, values in part.columns().items()}
+        parts[number] = Part.of(columns) if len(kept) else None
+    return Index(index.schema, filter(None, parts))
+
+
+def remade(index: Index, change: Callable[[Part], Columns]) -> Index:
+    """`index` with the columns that `change` gives for each part."""
+    return Index(index.schema, [Part.of(part.columns() | change(part)) for part in index.parts])

@@ -1,0 +1,167 @@
+"""Reading a table that is kept in parts. Nothing here passes over the whole table to find a few rows."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from imagestore._arrays import Array, Ints
+from imagestore._errors import DamagedStoreError, UnknownKeyError
+from imagestore._folder import Folder
+from imagestore._index import arrow
+from imagestore._index.columns import is_offered
+from imagestore._index.ids import Ids, are_strings, id_at, keys_of
+from imagestore._index.part import OUR_TYPES, Part, row_column
+from imagestore._manifest import MANIFEST, TableEntry
+
+MISSING = -1
+
+
+class Index:
+    """Rows that are found by id and then read by position. It never changes; see `edits`.
+
+    `schema` holds `id` and the user's columns. Until the first row arrives, `id` has the null type.
+    """
+
+    def __init__(self, schema: pa.Schema, parts: Iterable[Part], count: int | None = None) -> None:
+        self.schema = schema
+        self.parts = tuple(parts)
+        self.starts = np.cumsum([0, *map(len, self.parts)], dtype=np.int64)
+        self.count = int(self.starts[-1]) if count is None else count
+        self._row_shifts: dict[str, int | None] = {}
+
+    @classmethod
+    def open(cls, folder: Folder, entry: TableEntry, known: Iterable[Part] = ()) -> Self:
+        """The table that a manifest lists. Parts among `known` are not opened or checked again."""
+        have = {part.entry.name: part for part in known}
+        parts = [have.get(part.name) or Part.open(folder, part) for part in entry.parts]
+        return cls(_read_schema(folder, entry), parts)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def entry(self) -> TableEntry:
+        """How a manifest lists this table, whose parts must all be saved."""
+        if len(self.schema) == 1 and pa.types.is_null(self.schema.types[0]):
+            return TableEntry()
+        return TableEntry(self.schema.serialize().to_pybytes(), tuple(part.entry for part in self.parts))
+
+    def first(self, count: int, columns: int) -> "Index":
+        """The table as it was when it had this many rows and columns. Appends add both at the end."""
+        return Index(pa.schema(list(self.schema)[:columns]), self.parts, count)
+
+    @cached_property
+    def has_string_ids(self) -> bool:
+        return bool(pa.types.is_large_string(self.schema.types[0]))
+
+    def _shift(self, firsts: list[int | None]) -> int | None:
+        """What to add to a position to get a value, if the values count up through all the parts."""
+        shifts = {None if first is None else first - int(at) for first, at in zip(firsts, self.starts, strict=False)}
+        return shifts.pop() if len(shifts) == 1 else None
+
+    @cached_property
+    def id_shift(self) -> int | None:
+        """The first id, if the ids count up from it."""
+        entries = [part.entry for part in self.parts]
+        return self._shift([entry.id_range[0] if entry.counted and entry.id_range else None for entry in entries])
+
+    def row_shift(self, field: str) -> int | None:
+        """A field's first row, if its rows count up from it."""
+        if field not in self._row_shifts:
+            self._row_shifts[field] = self._shift([part.entry.first_rows.get(field) for part in self.parts])
+        return self._row_shifts[field]
+
+    def find(self, ids: Ids) -> Ints:
+        """The position of each id, or `MISSING`."""
+        if not len(ids) or not self.count or are_strings(ids) != self.has_string_ids:
+            return np.full(len(ids), MISSING)
+        positions: Ints = self._search(ids) if self.id_shift is None else ids - self.id_shift
+        outside = positions.view(np.uint64) >= self.count
+        if outside.any():
+            positions[outside] = MISSING
+        return positions
+
+    def _search(self, ids: Ids) -> Ints:
+        keys = keys_of(ids)
+        positions = np.full(len(ids), MISSING)
+        wanted = np.argsort(keys)  # a binary search is twice as fast for keys in order
+        for start, part in zip(self.starts, self.parts, strict=False):
+            found, places = part.find(ids, keys[wanted], wanted)
+            positions[found] = start + places
+            wanted = wanted[positions[wanted] == MISSING]
+            if not len(wanted):
+                break
+        return positions
+
+    def by_part(self, positions: Ints) -> Iterator[tuple[int, Ints | slice, Ints]]:
+        """For each part that `positions` touch: its number, which of them it holds, and their places in it."""
+        if len(self.parts) == 1:
+            yield 0, slice(None), positions
+        elif len(positions):
+            first, last = self.starts.searchsorted([positions.min(), positions.max()], "right") - 1
+            for number in range(first, last + 1):
+                start, stop = self.starts[number : number + 2]
+                which = np.flatnonzero((positions >= start) & (positions < stop))
+                if len(which):
+                    yield number, which, positions[which] - start
+
+    def numbers(self, name: str, positions: Ints) -> Array:
+        """Values from one of our own columns."""
+        empty = arrow.numbers(pa.nulls(0, OUR_TYPES[name.rsplit(":", 1)[1]]))
+        result = np.empty((len(positions), *empty.shape[1:]), empty.dtype)
+        # As one item for each row, vectors move in a single step.
+        items = result.view(f"V{result.itemsize * max(empty.shape[1:], default=1)}").reshape(-1)
+        for number, which, places in self.by_part(positions):
+            items[which] = self.parts[number].numbers(name).take(places, axis=0).view(items.dtype).reshape(-1)
+        return result
+
+    def rows(self, field: str, positions: Ints) -> Ints:
+        """Where these images start in a field's array."""
+        shift = self.row_shift(field)
+        return self.numbers(row_column(field), positions) if shift is None else positions + shift
+
+    def chunks(self, name: str) -> pa.ChunkedArray:
+        """A whole column, not copied. It keeps the table's files mapped, so it must not reach the user."""
+        kind = self.schema.field(name).type
+        return pa.chunked_array([part.column(name, kind) for part in self.parts], kind).slice(0, self.count)
+
+    def column(self, name: str, positions: Ints | None = None) -> pa.Array:
+        """A copy of `id` or of one of the user's columns, whole or at `positions`."""
+        kind = self.schema.field(name).type
+        if name == "id" and self.id_shift is not None:
+            return arrow.from_numbers((np.arange(self.count) if positions is None else positions) + self.id_shift)
+        if positions is None:
+            return pa.concat_arrays([pa.nulls(0, kind), *self.chunks(name).chunks])
+        pieces, order, done = [pa.nulls(0, kind)], np.empty(len(positions), np.int64), 0
+        for number, which, places in self.by_part(positions):
+            pieces.append(self.parts[number].column(name, kind).take(arrow.from_numbers(places)))
+            order[which] = np.arange(done, done + len(places))
+            done += len(places)
+        return pieces[-1] if len(pieces) <= 2 else pa.concat_arrays(pieces).take(arrow.from_numbers(order))
+
+
+def require_found(index: Index, ids: Ids, positions: Ints, where: str) -> Ints:
+    """`positions`, once it is clear that every id was found."""
+    if len(positions) and positions.min() == MISSING:
+        missing = np.flatnonzero(positions == MISSING)
+        others = f" (nor are {len(missing) - 1} more of these)" if len(missing) > 1 else ""
+        fix = "Ids are not positions: store.ids lists them, and store.refresh() shows later commits."
+        if len(index) and are_strings(ids) != index.has_string_ids:
+            fix = f"Its ids are {'strings' if index.has_string_ids else 'ints'}."
+        raise UnknownKeyError(f"The id {id_at(ids, missing[0])!r} is not in {where}{others}. {fix}")
+    return positions
+
+
+def _read_schema(folder: Folder, entry: TableEntry) -> pa.Schema:
+    try:
+        schema = pa.ipc.read_schema(pa.py_buffer(entry.schema)) if entry.schema else pa.schema([("id", pa.null())])
+        id_types = [pa.int64(), pa.large_string()] + ([] if entry.parts else [pa.null()])
+        sound = schema.names[:1] == ["id"] and schema.types[0] in id_types and all(map(is_offered, schema.types))
+        counted = {part.id_range is not None for part in entry.parts}
+        if sound and len(set(schema.names)) == len(schema) and counted <= {schema.types[0] == pa.int64()}:
+            return schema
+    except (pa.ArrowException, OSError, ValueError):
+        pass
+    raise DamagedStoreError(f"The index schema in {folder.where(MANIFEST)} is damaged. Restore it from a copy.")

@@ -1,0 +1,1 @@
+"""The read path: plan a table of copies, prefetch what it touches, and gather it."""

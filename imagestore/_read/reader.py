@@ -1,0 +1,104 @@
+"""Reading the pixels of one field of one snapshot."""
+
+from bisect import bisect_right
+from typing import Any
+
+import numpy as np
+
+from imagestore._arrays import Array, Bytes, Ints, as_bytes
+from imagestore._errors import DamagedStoreError
+from imagestore._folder import Folder
+from imagestore._layout import Layout
+from imagestore._manifest import Segment
+from imagestore._read import padding
+from imagestore._read.gather import Copies
+from imagestore._read.plan import Places, plan
+from imagestore._read.segments import MappedSegments, PlainSegments
+from imagestore._read.zstd import gather_compressed
+from imagestore._region import Boxes
+
+
+class FieldReader:
+    """Crops and whole images by their `Places`. It knows nothing of ids."""
+
+    def __init__(self, folder: Folder, names: list[str], segments: tuple[Segment, ...], layout: Layout) -> None:
+        self.folder, self.layout, self.segments = folder, layout, segments
+        self.files = (MappedSegments if folder.mapped else PlainSegments)(folder, names, segments)
+        self.rows = segments[-1].start + segments[-1].rows if segments else 0
+        self._starts = [segment.start for segment in segments]
+        self._first_cells = np.array(self._starts, np.int64) * layout.cells_per_row
+        self._cell_counts = np.array([segment.rows for segment in segments], np.int64) * layout.cells_per_row
+        self._offsets = np.array([segment.offset for segment in segments], np.int64)
+
+    def crop(self, out: Array, places: Places, boxes: Boxes, pad: Any = None) -> None:
+        """Fill a batch of crops. Without `pad`, the boxes lie inside their images."""
+        if pad is None:
+            area = boxes.height * boxes.width
+            self._fill(out, places, boxes, np.arange(0, len(out) * area, area))
+        else:
+            padding.fill_padded(out, places, boxes, pad, self._fill)
+
+    def crop_one(self, row: int, width: int, box: Boxes) -> Array | None:
+        """One crop without the cost of planning, or None if this field's crops need a plan."""
+        layout, number = self.layout, bisect_right(self._starts, row) - 1
+        if layout.tile or number < 0 or not isinstance(self.files, MappedSegments):
+            return None
+        segment, pixel = self.segments[number], layout.pixel_bytes
+        start = segment.offset + (row - segment.start) * layout.row_bytes + (box.top * width + box.left) * pixel
+        length = ((box.height - 1) * width + box.width) * pixel
+        if start + length > segment.end or length > 1 << 18:
+            return None
+        view, address = self.files.view(number)
+        self.files.prefetcher.hint_one(address + start, length)
+        strides = (width * pixel, pixel, layout.dtype.itemsize)[: len(layout.shape)]
+        return np.ndarray((box.height, box.width, *layout.channels), layout.dtype, view, start, strides).copy()
+
+    def read(self, places: Places) -> Array:
+        """Whole images of any sizes, back to back, as an array of pixels."""
+        self.check(places)
+        areas = np.broadcast_to(places.height * places.width, places.rows.shape)
+        out = np.empty((areas.sum(), *self.layout.channels), self.layout.dtype)
+        pixel, boxes = self.layout.pixel_bytes, Boxes(0, 0, places.height, places.width)
+        self._run(out, plan(self.layout, places, boxes, (np.cumsum(areas) - areas) * pixel, places.width * pixel))
+        return out
+
+    def check(self, places: Places) -> None:
+        """Refuse images that the files cannot hold, before memory is set aside for them."""
+        rows = self.layout.rows(places.height, places.width)
+        if np.any((places.height < 1) | (places.width < 1) | (places.rows > self.rows - rows)):
+            raise self._damaged("the index lists an image that is not in the files")
+
+    def _fill(self, out: Array, places: Places, boxes: Boxes, at: Ints) -> None:
+        pixel = self.layout.pixel_bytes
+        self._run(out, plan(self.layout, places, boxes, at * pixel, out.shape[2] * pixel))
+
+    def _run(self, out: Array, copies: Copies) -> None:
+        if not len(copies.offset):
+            return
+        try:
+            self._gather(as_bytes(out), copies)
+            return
+        except IndexError as error:
+            why = str(error)
+        raise self._damaged(why)  # raised out here, so that no traceback keeps the files mapped
+
+    def _gather(self, out: Bytes, copies: Copies) -> None:
+        if self.layout.compressed:
+            gather_compressed(out, copies, self.layout.cell_bytes, self._locate, self.files.gather)
+        else:
+            segment, cell = self._locate(copies.source)
+            offset = cell * self.layout.cell_bytes + self._offsets[segment] + copies.offset
+            self.files.gather(out, Copies(segment, offset, *copies[2:]))
+
+    def _locate(self, cells: Ints) -> tuple[Ints, Ints]:
+        """The segment of each cell, and its number there."""
+        segment = self._first_cells[1:].searchsorted(cells, "right")
+        number = cells - self._first_cells[segment]
+        if ((number < 0) | (number >= self._cell_counts[segment])).any():
+            raise IndexError("the index points outside the files")
+        return segment, number
+
+    def _damaged(self, why: str) -> DamagedStoreError:
+        return DamagedStoreError(
+            f"Pixels of {self.folder.where()} cannot be read: {why}. store.verify() names the damaged ids."
+        )

@@ -1,0 +1,113 @@
+"""One committed state of a store, open for reading."""
+
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from imagestore import _manifest
+from imagestore._errors import BadValueError, DamagedStoreError, PathNotFoundError
+from imagestore._folder import Folder, MissingFileError
+from imagestore._index.part import Part
+from imagestore._index.table import Index
+from imagestore._manifest import MANIFEST, Manifest
+from imagestore._read.reader import FieldReader
+from imagestore._read.segments import MappedSegments
+
+_OPEN: "weakref.WeakValueDictionary[int, Snapshot]" = weakref.WeakValueDictionary()
+
+
+class Pin(NamedTuple):
+    """Names a snapshot in a few bytes. Appends only add rows and columns, so later files still hold it."""
+
+    uuid: str
+    generation: int
+    rows: int
+    columns: int
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    """The latest committed state."""
+    try:
+        return _manifest.decode(folder.read(MANIFEST), folder.where(MANIFEST))
+    except MissingFileError:
+        raise PathNotFoundError(
+            f"There is no store at {folder.where()}: it has no {MANIFEST}. Check the path, or make a store "
+            "with ImageStore.create(path) or `imagestore migrate`."
+        ) from None
+
+
+class Snapshot:
+    """A manifest with its index and a reader for each field. Later commits do not change it."""
+
+    def __init__(self, folder: Folder, manifest: Manifest, index: Index, older: "Snapshot | None" = None) -> None:
+        self.folder, self.manifest, self.index = folder, manifest, index
+        self.readers: dict[str, FieldReader] = {}
+        for name, field in manifest.fields.items():
+            if layout := field.layout:
+                names = [f"{name}/{segment.name}" for segment in field.segments]
+                self.readers[name] = reader = FieldReader(folder, names, field.segments, layout)
+                before = older.readers[name].files if older and name in older.readers else None
+                if isinstance(reader.files, MappedSegments) and isinstance(before, MappedSegments):
+                    reader.files.inherit(before)
+        _OPEN[id(self)] = self
+
+    @classmethod
+    def open(
+        cls,
+        folder: Folder,
+        older: "Snapshot | None" = None,
+        pin: Pin | None = None,
+        known: Iterable[Part] = (),
+    ) -> Self:
+        """The latest snapshot, or the one that `pin` names. What `older` has mapped is used again."""
+        known = [*known, *(older.index.parts if older else ())]
+        latest = read_manifest(folder)
+        while True:
+            try:
+                manifest = _pinned(folder, latest, pin) if pin else latest
+                index = Index.open(folder, manifest.index, known)
+                return cls(folder, manifest, index.first(pin.rows, pin.columns) if pin else index, older)
+            except MissingFileError:
+                # A writer may have merged the file away since we read the manifest.
+                tried, latest = latest, read_manifest(folder)
+                if latest == tried:
+                    raise
+
+    @property
+    def pin(self) -> Pin:
+        return Pin(self.manifest.uuid, self.manifest.generation, len(self.index), len(self.index.schema))
+
+    def reader(self, field: str) -> FieldReader:
+        """The reader of a field that has images, or at least a shape and a dtype."""
+        if field not in self.readers:
+            raise BadValueError(f"{self.folder.where()} has no images yet. Append some first.")
+        return self.readers[field]
+
+    def unmap_pixels(self) -> None:
+        """Let go of the segments. A later read maps and checks them again."""
+        for reader in self.readers.values():
+            if isinstance(reader.files, MappedSegments):
+                reader.files.release()
+
+
+def unmap_store(where: str) -> None:
+    """Make this process let go of a store's segments, which Windows cannot delete while they are mapped."""
+    for reference in _OPEN.valuerefs():  # a copy, as other threads may add to it
+        snapshot = reference()
+        if snapshot and snapshot.folder.where() == where:
+            snapshot.unmap_pixels()
+
+
+def _pinned(folder: Folder, latest: Manifest, pin: Pin) -> Manifest:
+    if pin.uuid != latest.uuid:
+        why = "has been overwritten"
+    elif pin.generation < latest.oldest_generation:
+        why = "has been edited and then pruned"
+    else:
+        name = latest.history_name(pin.generation)
+        old = pin.generation < latest.generation
+        manifest = _manifest.decode(folder.read(name), folder.where(name)) if old else latest
+        if manifest.generation == pin.generation and manifest.index.count >= pin.rows:
+            return manifest
+        why = "has been replaced by an older copy"
+    raise DamagedStoreError(f"{folder.where()} {why} since this handle was made. Open it again.")
