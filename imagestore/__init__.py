@@ -1,1 +1,20 @@
-"""Keep millions of images on disk and crop them at memory speed."""
+"""Keep millions of images on disk and crop them at memory speed.
+
+Example:
+    with ImageStore.create("photos.zarr") as store:
+        ids = store.append(images)
+        thumbs = store.crop(ids, np.s_[:50, :50])
+"""
+
+from imagestore._errors import DamagedStoreError, ImageStoreError
+from imagestore._layout import Field
+from imagestore._region import Region
+from imagestore._store import ImageStore
+
+__all__ = [
+    "DamagedStoreError",
+    "Field",
+    "ImageStore",
+    "ImageStoreError",
+    "Region",
+]

@@ -1,0 +1,6 @@
+"""`python -m imagestore`."""
+
+from imagestore._cli import main
+
+if __name__ == "__main__":
+    main()

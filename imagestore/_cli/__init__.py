@@ -1,0 +1,41 @@
+"""The command line: arguments in, text out. Each command has a module of its own."""
+
+import io
+import sys
+import warnings
+
+import click
+
+from imagestore._cli.info import info
+from imagestore._errors import ImageStoreError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="imagestore")
+def commands() -> None:
+    """Keep millions of images on disk and crop them fast.
+
+    \b
+    Example:
+      imagestore migrate batches/ photos.zarr
+      imagestore info photos.zarr
+    """
+
+
+commands.add_command(info)
+
+
+def main() -> None:
+    """Run a command. A failure is one plain message and a non-zero exit."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a console may lack a path's or an id's letters
+    warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+    try:
+        commands(prog_name="imagestore")
+    except (ImageStoreError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except MemoryError:
+        sys.exit("Error: there is not enough memory for this. Close other programs, or work on less at once.")
+    except Exception as error:
+        sys.exit(f"Error: {type(error).__name__}: {error}\nThis is a fault in imagestore; please report it.")

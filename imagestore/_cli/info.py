@@ -1,0 +1,55 @@
+"""`imagestore info`."""
+
+import json
+from typing import Any
+
+import click
+
+from imagestore import _memory, _native
+from imagestore._describe import describe, human_bytes
+from imagestore._store import ImageStore
+
+
+@click.command()
+@click.argument("store")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for other programs.")
+def info(store: str, as_json: bool) -> None:
+    """Show what STORE holds.
+
+    \b
+    Example:
+      imagestore info photos.zarr
+    """
+    with ImageStore.open(store) as opened:
+        facts = describe(opened._selection)
+        private = _memory.private_bytes()
+        facts |= {
+            "gather": _native.gather_name(),
+            "private_bytes": private,
+            "cached_bytes": max(_memory.resident_bytes() - private, 0),
+        }
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+        return
+    library = {"zarr": "zarr", "hdf5": "h5py"}[facts["backend"]]
+    lines = [
+        ("Store", f"{facts['path']} ({facts['backend']})"),
+        ("Images", f"{facts['count']:,}"),
+        *(("Field", f"{name}: {_field(field)}") for name, field in facts["fields"].items()),
+        ("Columns", ", ".join(f"{name} ({kind})" for name, kind in facts["columns"].items())),
+        ("On disk", human_bytes(facts["bytes"])),
+        (f"For {library}", facts["stock_path"]),
+        ("Gather", facts["gather"]),
+        ("Memory", f"{human_bytes(private)} private, and {human_bytes(facts['cached_bytes'])} of page cache"),
+        ("", "RSS counts both, and grows with reading; the system takes cache back when it needs it."),
+    ]
+    for label, text in lines:
+        click.echo(f"{label:<9} {text}")
+
+
+def _field(field: dict[str, Any]) -> str:
+    if not (field["shape"] and field["dtype"]):
+        return "no images yet"
+    shape = "x".join(str(side or "any") for side in field["shape"]).replace("anyxanyx", "any size x ")
+    tiles = field["tile"] and "tiles of {}x{}".format(*field["tile"])
+    return ", ".join(filter(None, [shape.replace("anyxany", "any size"), field["dtype"], tiles, field["compression"]]))

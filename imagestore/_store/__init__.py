@@ -1,0 +1,116 @@
+"""`ImageStore`: a thin front over the reader and the writer."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from numpy.typing import DTypeLike
+
+from imagestore._copy import copy
+from imagestore._errors import BadTypeError, BadValueError
+from imagestore._folder import LocalFolder
+from imagestore._layout import Field
+from imagestore._region import AnyRegion
+from imagestore._selection import Selection
+from imagestore._snapshot import Snapshot
+from imagestore._store.reading import Reading
+from imagestore._store.writing import Writing
+from imagestore._write import writer
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """A user's path, made absolute so that a handle outlives a change of working directory."""
+    if not isinstance(path, str | os.PathLike):
+        raise BadTypeError(f"{path!r:.60} is not a path. Give a string or a pathlib.Path.")
+    if "://" in os.fspath(path) or not os.fspath(path):
+        raise BadValueError(f"{path!r} is not a path on this machine. Give a folder, such as 'photos.zarr'.")
+    return Path(path).expanduser().resolve()
+
+
+class ImageStore(Reading, Writing):
+    """A folder of images with an index table, or a view of one. Images go by id, never by position.
+
+    Example:
+        with ImageStore.create("photos.zarr") as store:
+            ids = store.append(images, columns={"label": labels})
+            thumbs = store.crop(ids, np.s_[:50, :50])
+    """
+
+    __module__ = "imagestore"
+
+    @classmethod
+    def create(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        backend: Literal["zarr", "hdf5"] | None = None,
+        shape: tuple[int | None, ...] | None = None,
+        dtype: DTypeLike | None = None,
+        tile: int | tuple[int, int] | None = None,
+        compression: Literal["zstd"] | None = None,
+        fields: Mapping[str, Field] | None = None,
+        overwrite: bool = False,
+    ) -> Self:
+        """Make an empty store, and open it for writing.
+
+        `backend` defaults to HDF5 for a path ending in .h5 or .hdf5, and otherwise to Zarr. `shape` and
+        `dtype` default to the first batch's; `shape=(None, None, 3)` allows any size. `tile` and
+        `compression` need Zarr. `overwrite` replaces a store, and never any other folder.
+
+        Example:
+            store = ImageStore.create("slides.zarr", tile=64, compression="zstd")
+        """
+        root = local_path(path)
+        image = Field(shape=shape, dtype=dtype, tile=tile, compression=compression)
+        writer.create(LocalFolder(root), writer.backend_for(root, backend), image, fields or {}, overwrite=overwrite)
+        return cls.open(root, "a")
+
+    @classmethod
+    def open(
+        cls,
+        path: str | os.PathLike[str],
+        mode: Literal["r", "a"] = "r",
+        *,
+        mmap: bool = True,
+        timeout: float = writer.TIMEOUT,
+    ) -> Self:
+        """Open a store at its latest commit; mode "a" also writes.
+
+        Use `mmap=False` on network and removable drives, where a lost mapping would kill the process.
+        `timeout` is how many seconds a write waits for other writers.
+
+        Example:
+            store = ImageStore.open("photos.zarr")
+        """
+        if mode not in ("r", "a"):
+            raise BadValueError(f"mode={mode!r} is not offered. Use 'r', 'a', or ImageStore.create(path).")
+        if not (isinstance(timeout, int | float) and timeout >= 0):
+            raise BadValueError(f"timeout={timeout!r} is not a number of seconds. Give 0 or more.")
+        folder = LocalFolder(local_path(path), mapped=mmap)
+        return cls._showing(Selection(Snapshot.open(folder)), writer.Writer(folder, timeout) if mode == "a" else None)
+
+    def copy(self, dest: str | os.PathLike[str], *, region: AnyRegion | None = None, **create_options: Any) -> Self:
+        """Write this store or view as a new store, with its ids, columns and fields, and open that.
+
+        This compacts, subsets and converts. With `region`, the new store holds those crops. The options
+        are those of `create`; tiles and compression stay as they are unless given.
+
+        Example:
+            thumbs = store.copy("thumbs.h5", region=np.s_[:50, :50])
+        """
+        copy(self._selection, local_path(dest), create_options, region=region)
+        return self.open(dest, "a")
+
+    def map(self, fn: Callable[[Any], Any], dest: str | os.PathLike[str], **create_options: Any) -> Self:
+        """Like `copy`, but each batch of images passes through `fn`, which returns as many.
+
+        A batch is one array, or a list of arrays if the store's sizes vary.
+
+        Example:
+            halves = store.map(lambda images: images[:, ::2, ::2], "halves.zarr")
+        """
+        if not callable(fn):
+            raise BadTypeError(f"map takes a function and then a path, not {fn!r:.60} first.")
+        copy(self._selection, local_path(dest), create_options, transform=fn)
+        return self.open(dest, "a")

@@ -1,0 +1,94 @@
+"""What every part of `ImageStore` stands on: the selection that a handle shows, and its lifetime."""
+
+import weakref
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, Self
+
+from imagestore._describe import one_line
+from imagestore._errors import BadValueError
+from imagestore._index.part import Part
+from imagestore._selection import Selection
+from imagestore._snapshot import Snapshot
+from imagestore._write.writer import Writer
+
+
+class Handle:
+    """Closing drops the references that keep files mapped, so it cannot pull memory from under a read."""
+
+    _shown: Selection | None
+    _writer: Writer | None
+    _views: "weakref.WeakValueDictionary[int, Handle]"  # shared by a store and all its views
+    _is_view: bool
+    _where: str
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise BadValueError("Get a store from ImageStore.open(path) or ImageStore.create(path).")
+
+    @classmethod
+    def _showing(cls, selection: Selection, writer: Writer | None = None, *, is_view: bool = False) -> Self:
+        handle = cls.__new__(cls)
+        handle._shown, handle._writer, handle._is_view = selection, writer, is_view
+        handle._views, handle._where = weakref.WeakValueDictionary(), selection.snapshot.folder.where()
+        return handle
+
+    def _view(self, selection: Selection) -> Self:
+        view = self._showing(selection, is_view=True)
+        view._views = self._views
+        self._views[id(view)] = view
+        return view
+
+    @property
+    def _selection(self) -> Selection:
+        selection = self._shown
+        if selection is None:
+            raise BadValueError(f"{self._where} is closed. Open it again with ImageStore.open(path).")
+        return selection
+
+    def refresh(self) -> None:
+        """Move on to the latest commit, to see what other handles and processes have written.
+
+        Example:
+            store.refresh()
+        """
+        if self._is_view:
+            raise BadValueError(f"A view of {self._where} keeps its snapshot. Refresh the store and select again.")
+        self._move_on()
+
+    def _move_on(self, known: Iterable[Part] = ()) -> None:
+        older = self._selection.snapshot
+        latest = Selection(Snapshot.open(older.folder, older, known=known))
+        if self._shown is not None:  # another thread may have closed it since
+            self._shown = latest
+
+    def close(self) -> None:
+        """Unmap every file, and close the store's views too. Arrays already returned stay valid.
+
+        Example:
+            with ImageStore.open("photos.zarr") as store:  # closes on leaving
+                thumbs = store.crop(store.ids, np.s_[:50, :50])
+        """
+        selection, self._shown = self._shown, None
+        if self._writer:
+            self._writer.known = []
+        if selection is not None and not self._is_view:
+            for reference in self._views.valuerefs():
+                if (view := reference()) is not None:
+                    view.close()
+            selection.snapshot.unmap_pixels()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (type(self), self._selection, self._is_view)
+
+    def __repr__(self) -> str:
+        return f"<ImageStore '{self._where}', closed>" if self._shown is None else one_line(self._shown)
+
+
+def _unpickled(kind: type[Handle], selection: Selection, is_view: bool) -> Handle:
+    return kind._showing(selection, is_view=is_view)

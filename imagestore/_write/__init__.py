@@ -1,0 +1,1 @@
+"""The write path: check a batch, write its pixels and index, and commit them together."""

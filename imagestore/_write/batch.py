@@ -1,0 +1,140 @@
+"""Images as users give them, checked and handed on in the form that is written."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from imagestore._arrays import Array, Ints, as_numpy
+from imagestore._errors import BadTypeError, BadValueError
+from imagestore._layout import LONGEST_SIDE, dtype_name
+
+Shape = tuple[int | None, ...]
+
+_PIECE_BYTES = 2 << 20  # still in cache when it is checksummed and written
+_USUAL_CHANNELS = (1, 3, 4)
+_PLAIN_PIL_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+
+
+def _to_array(image: Any) -> Array:
+    if hasattr(image, "getbands") and image.mode not in _PLAIN_PIL_MODES:
+        raise BadValueError(
+            f"The numbers in a PIL image of mode {image.mode} are not its colours. "
+            "Pass image.convert('RGB') for those, or np.asarray(image) for the numbers."
+        )
+    if np.ma.is_masked(image):
+        raise BadValueError("An image has masked pixels, and the mask would be lost. Pass image.filled(value).")
+    if not (hasattr(image, "__array__") or hasattr(image, "__array_interface__")):
+        raise BadTypeError(
+            f"An image must be an array, a tensor or a PIL image, not {type(image).__name__} {image!r:.40}. "
+            "Convert it with np.asarray(image, dtype); for files, use imagestore.migrate."
+        )
+    try:
+        return as_numpy(image)
+    except (TypeError, RuntimeError) as error:
+        raise BadTypeError(f"Cannot take this {type(image).__name__} as a NumPy array: {error}") from None
+
+
+def fits(shape: tuple[int, ...], wanted: Shape | None) -> bool:
+    """Whether an image of this shape belongs in a field of the `wanted` one."""
+    if wanted is None or len(shape) != len(wanted):
+        return False
+    return all(side is None or side == given for given, side in zip(shape, wanted, strict=True))
+
+
+class Batch:
+    """A stack or a list of images of one dtype and channel count, as (H, W) or (H, W, C).
+
+    `wanted` is the shape of their field, if it has one. A further field passes the main one's `count`,
+    which shows that a 3-D array is a batch; its images may be grey whatever the `layout`.
+    """
+
+    def __init__(self, images: Any, layout: str | None, wanted: Shape | None, count: int | None = None) -> None:
+        if layout not in (None, "HW", "HWC", "CHW"):
+            raise BadValueError(f"layout={layout!r} is not offered. Use 'HW', 'HWC' or 'CHW'.")
+        self.images = _stack_or_list(images, layout if count is None else "HW", wanted)
+        if count is not None and len(self):
+            layout = "HW" if self.images[0].ndim == 2 else None if layout == "HW" else layout
+        if isinstance(self.images, np.ndarray):
+            shapes, dtypes = [self.images.shape[1:]] * bool(len(self)), {self.images.dtype}
+        else:
+            shapes = list(dict.fromkeys(image.shape for image in self.images))
+            dtypes = {image.dtype for image in self.images}
+        for shape in shapes:
+            _check_axes(shape, layout, wanted)
+        if layout == "CHW" and shapes:
+            stacked = isinstance(self.images, np.ndarray)
+            self.images = np.moveaxis(self.images, 1, 3) if stacked else [np.moveaxis(i, 0, 2) for i in self.images]
+            shapes = [(*shape[1:], shape[0]) for shape in shapes]
+        self.shapes: list[tuple[int, ...]] = shapes
+        self.dtypes = sorted({dtype_name(dtype) for dtype in dtypes})
+        if len(self.dtypes) > 1:
+            raise BadTypeError(f"The batch mixes the dtypes {self.dtypes}. Convert the images to one.")
+        if odd := [shape for shape in shapes if shape[2:] != shapes[0][2:]]:
+            raise BadValueError(f"The batch mixes the shapes {shapes[0]} and {odd[0]}. Give all the same channels.")
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def shape(self) -> Shape:
+        """The shape for a new field that starts with this batch."""
+        return self.shapes[0] if len(self.shapes) == 1 else (None, None, *self.shapes[0][2:])
+
+    def sizes(self) -> Ints:
+        """The height and width of each image."""
+        if len(self.shapes) == 1:
+            return np.tile(np.array(self.shapes[0][:2], np.int64), (len(self), 1))
+        return np.array([image.shape[:2] for image in self.images], np.int64)
+
+    def pieces(self) -> Iterator[Array]:
+        """The images in order, as small stacks that are C-contiguous and little-endian."""
+        dtype = np.dtype(self.dtypes[0]).newbyteorder("<")
+        runs: Iterable[Any] = [self.images]
+        if len(self.shapes) > 1:
+            runs = (list(run) for _, run in groupby(self.images, lambda image: image.shape))
+        for run in runs:
+            step = max(_PIECE_BYTES // run[0].nbytes, 1)
+            for first in range(0, len(run), step):
+                some = run[first : first + step]
+                piece = np.ascontiguousarray(some[0][None] if len(some) == 1 else some, dtype)
+                # PIL's True is the byte 255, which other libraries need not take for True.
+                yield piece.view(np.uint8) != 0 if dtype.kind == "b" else piece
+
+
+def _stack_or_list(images: Any, layout: str | None, wanted: Shape | None) -> Any:
+    lone = "append takes a batch. For one image, pass [image]"
+    if hasattr(images, "getbands"):
+        raise BadValueError(f"This is a single PIL image, and {lone}.")
+    if hasattr(images, "__array__"):
+        stack = _to_array(images)
+        if stack.ndim == 1 and (stack.dtype == object or not stack.size):
+            return [_to_array(image) for image in stack]
+        if stack.ndim not in (3, 4):
+            raise BadValueError(f"An array of shape {stack.shape} is not (N, H, W) or (N, H, W, C); {lone}.")
+        known_grey = layout == "HW" or (fits(stack.shape[1:], wanted) and wanted and wanted[0])
+        if stack.ndim == 3 and not known_grey and (layout or stack.shape[2] in _USUAL_CHANNELS):
+            raise BadValueError(
+                f"An array of shape {stack.shape} may be a single image, and {lone}; "
+                f"for {len(stack)} grey images, pass layout='HW'."
+            )
+        return stack
+    if isinstance(images, str | bytes | set | Mapping) or not isinstance(images, Iterable):
+        raise BadTypeError(
+            f"{images!r:.60} is not a batch of images. Pass an array or a list of arrays; "
+            "for files, use imagestore.migrate."
+        )
+    return [_to_array(image) for image in images]
+
+
+def _check_axes(shape: tuple[int, ...], layout: str | None, wanted: Shape | None) -> None:
+    if len(shape) not in ((len(layout),) if layout else (2, 3)):
+        raise BadValueError(f"An image has shape {shape}, which is not {layout or '(H, W) or (H, W, C)'}. Reshape it.")
+    if not 0 < min(shape) <= max(shape) <= LONGEST_SIDE:
+        raise BadValueError(f"An image has shape {shape}. Each side must be from 1 to {LONGEST_SIDE}.")
+    if len(shape) == 3 and not layout and not fits(shape, wanted) and shape[0] in _USUAL_CHANNELS and shape[2] > 4:
+        raise BadValueError(
+            f"Images of shape {shape} look planar, with channels first. Pass layout='CHW' to convert them, "
+            f"or layout='HWC' if they really have {shape[2]} channels."
+        )

@@ -1,0 +1,86 @@
+"""The manifest's entries for fields: made from options, settled by the first batch, and checked after."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from imagestore._backends import BACKENDS
+from imagestore._errors import BadTypeError, BadValueError
+from imagestore._layout import LARGEST_TILE, MAIN_FIELD, Field, check_field_name, choose_tile
+from imagestore._manifest import FieldEntry
+from imagestore._write.batch import Batch, fits
+
+
+def check_further_fields(fields: object, example: str) -> None:
+    """Check the names in the `fields` argument of `create` or `append`."""
+    if not isinstance(fields, Mapping):
+        raise BadTypeError(f"fields must be a mapping such as {{'mask': {example}}}, not {fields!r:.60}.")
+    for name in fields:
+        check_field_name(name)
+        if name == MAIN_FIELD:
+            raise BadValueError(f"{name!r} is the main field's name. Give the further one another.")
+
+
+def new_entry(name: str, field: Field, backend: str) -> FieldEntry:
+    """The entry for a field with these options."""
+    if not isinstance(field, Field):
+        raise BadTypeError(f"Field {name!r} is given as {field!r:.60}. Use Field(shape=, dtype=, ...).")
+    if backend == "hdf5" and (field.tile or field.compression):
+        raise BadValueError(
+            f"HDF5 stores are raw, so {name!r} cannot have tile={field.tile} or compression="
+            f"{field.compression!r}: adding such a chunk edits HDF5's metadata in place, which a crash "
+            "could corrupt. Use backend='zarr'."
+        )
+    return _arranged(FieldEntry(field.shape, field.dtype, field.tile, field.compression), backend)
+
+
+def _arranged(entry: FieldEntry, backend: str) -> FieldEntry:
+    if entry.shape is None or entry.dtype is None:
+        return entry
+    entry = replace(entry, tile=choose_tile(entry.shape, entry.tile, bool(entry.compression)))
+    layout = entry.layout
+    assert layout
+    if (layout.tile and layout.cell_bytes > LARGEST_TILE) or layout.row_bytes > 1 << 40:
+        raise BadValueError(f"shape={entry.shape} with tile={entry.tile} is too large. Use smaller ones.")
+    return BACKENDS[backend].arrange(entry, layout)
+
+
+def accepting(entry: FieldEntry, batch: Batch, backend: str, what: str) -> FieldEntry:
+    """The entry once it holds `batch`, which settles whatever is open and must match the rest."""
+    if entry.layout is None:
+        entry = _arranged(
+            replace(entry, shape=entry.shape or batch.shape, dtype=entry.dtype or batch.dtypes[0]), backend
+        )
+    assert entry.shape
+    if batch.dtypes[0] != entry.dtype:
+        raise BadTypeError(
+            f"{what} holds {entry.dtype}, and these images are {batch.dtypes[0]}. If their values suit, "
+            f"convert them with images.astype('{entry.dtype}')."
+        )
+    for shape in batch.shapes:
+        if not fits(shape, entry.shape):
+            any_size = (None, None, *entry.shape[2:])
+            fix = f"For mixed sizes, create or copy the store with shape={any_size}."
+            raise BadValueError(
+                f"{what} holds images of shape {entry.shape}, not {shape}. "
+                + (fix if fits(shape, any_size) else "Give them the same channels.")
+            )
+    return entry
+
+
+def of_any_size(entry: FieldEntry, backend: str) -> tuple[FieldEntry, int]:
+    """A fixed-size field's bytes seen as a field of any size, and how many rows each image then is."""
+    layout = entry.layout
+    assert layout and layout.size
+    entry = replace(entry, shape=(None, None, *layout.channels))
+    assert entry.layout
+    rows = entry.layout.rows(*layout.size)
+    segments = (BACKENDS[backend].before_sizes_vary(segment, layout) for segment in entry.segments)
+    return replace(
+        entry,
+        chunk_rows=entry.chunk_rows * (1 if layout.tile else rows),
+        shard_rows=entry.shard_rows * rows,
+        segments=tuple(
+            replace(s, start=s.start * rows, rows=s.rows * rows, capacity=s.capacity * rows) for s in segments
+        ),
+    ), rows

@@ -1,0 +1,292 @@
+"""The changes that will make one commit. They exist only in memory and in files that no manifest lists."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import google_crc32c
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace
+
+from imagestore import _files, _manifest
+from imagestore._arrays import Ints
+from imagestore._backends import BACKENDS
+from imagestore._errors import BadValueError, DiskError
+from imagestore._folder import LocalFolder
+from imagestore._index import arrow, edits
+from imagestore._index.columns import parse_columns
+from imagestore._index.ids import Ids, are_strings, check_unique, id_at, parse_ids, to_arrow
+from imagestore._index.part import Part, row_column, size_column
+from imagestore._index.table import MISSING, Index, require_found
+from imagestore._layout import MAIN_FIELD, Field
+from imagestore._manifest import INDEX_FOLDER, FieldEntry, Manifest
+from imagestore._write import fields as field_entries
+from imagestore._write.batch import Batch
+from imagestore._write.pixels import PixelWriter, sizes_column
+from imagestore._write.staging import Staging
+
+_SAVED_EARLY_BYTES = 16 << 20  # smaller parts wait in memory for the commit, as most get merged before it
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """All that a transaction has changed. It is replaced whole, so going back is keeping the old one."""
+
+    fields: dict[str, FieldEntry]
+    index: Index
+    sources: Index | None = None  # only opened for a migration
+    next_id: int = 0
+    edited: bool = False
+    pruned: bool = False
+
+
+class Transaction:
+    """Changes on top of the `base` commit. The caller holds the lock, and commits what `prepare` returns."""
+
+    def __init__(self, folder: LocalFolder, base: Manifest, known: list[Part]) -> None:
+        self.folder, self.base, self._known = folder, base, known
+        self.staging = Staging(folder)
+        self.migration = dict(base.migration)
+        self._draft = _Draft(base.fields, Index.open(folder, base.index, known), next_id=base.next_id)
+        self._failure: str | None = None
+
+    @property
+    def fields(self) -> dict[str, FieldEntry]:
+        return self._draft.fields
+
+    @property
+    def index(self) -> Index:
+        return self._draft.index
+
+    @property
+    def sources(self) -> Index:
+        """What migrations have taken in, keyed by the source's name."""
+        if self._draft.sources is None:
+            self._change(sources=Index.open(self.folder, self.base.sources, self._known))
+        assert self._draft.sources is not None
+        return self._draft.sources
+
+    def parts(self) -> list[Part]:
+        """The parts in use, which the next transaction need not open and check again."""
+        sources = self._draft.sources
+        return [*self.index.parts, *(sources.parts if sources is not None else ())]
+
+    def close(self) -> None:
+        """Let go of every file, which Windows could not otherwise delete."""
+        self.staging.close()
+        self._known = []
+        self._change(index=Index(self.index.schema, ()), sources=None)
+
+    def _change(self, **changes: Any) -> None:
+        self._draft = _Draft(**(vars(self._draft) | changes))
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Undo the block's changes if it fails, so that the transaction can go on without them."""
+        before = self._draft
+        try:
+            yield
+        except BaseException:
+            self._draft = before
+            raise
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with _files.explained(self.folder.root):
+                yield
+        except OSError as error:
+            self._failure = str(error)  # after a failed sync, earlier writes may be gone as well
+            raise
+
+    def append(
+        self,
+        images: Any,
+        ids: Any = None,
+        *,
+        columns: Any = None,
+        fields: Any = None,
+        layout: str | None = None,
+    ) -> Ids:
+        """Check a batch whole, then write it. See `ImageStore.append`."""
+        if isinstance(images, Mapping):
+            if ids is not None:
+                raise BadValueError("A mapping's keys are its ids. Leave ids out, or pass list(images.values()).")
+            images, ids = list(images.values()), list(images)
+        ids = None if ids is None else parse_ids(ids)
+        batches = self._batches(images, {} if fields is None else fields, ids, layout)
+        count = len(batches[MAIN_FIELD])
+        ids = self._new_ids(ids, count)
+        values = parse_columns(columns, count)
+        if not count:
+            return ids
+        _, values = edits.fitted(self.index.schema, {"id": to_arrow(ids), **values})
+        backend = self.base.backend
+        entries = dict(self.fields)
+        for name, batch in batches.items():
+            entry = entries.get(name) or field_entries.new_entry(name, Field(), backend)
+            what = self.folder.where() if name == MAIN_FIELD else f"Field {name!r} of {self.folder.where()}"
+            entries[name] = field_entries.accepting(entry, batch, backend, what)
+
+        with self._writing():
+            for name, batch in batches.items():
+                writer = PixelWriter(self.staging, BACKENDS[backend], name, entries[name])
+                values |= writer.write(batch)
+                entries[name] = writer.field
+            index = self._saved(edits.appended(self.index, values), self._generation, _SAVED_EARLY_BYTES)
+        self._change(fields=entries, index=index)
+        if not are_strings(ids):
+            self.count_ids_from(int(ids.max()) + 1)
+        return ids
+
+    def _batches(self, images: Any, further: Any, ids: Ids | None, layout: str | None) -> dict[str, Batch]:
+        field_entries.check_further_fields(further, "masks")
+        batches = {MAIN_FIELD: Batch(images, layout, self.fields[MAIN_FIELD].shape)}
+        count = len(batches[MAIN_FIELD])
+        for name, given in further.items():
+            given = _in_order_of(ids, name, given) if isinstance(given, Mapping) else given
+            wanted = self.fields[name].shape if name in self.fields else None
+            batches[name] = Batch(given, layout, wanted, count=count)
+            if len(batches[name]) != count:
+                raise BadValueError(f"Field {name!r} has {len(batches[name])} images for {count}. Give one each.")
+        unknown = batches.keys() - self.fields.keys() if self.fields[MAIN_FIELD].rows else set()
+        if count and (unknown or self.fields.keys() - batches.keys()):
+            raise BadValueError(
+                f"Each row of {self.folder.where()} has the fields {list(self.fields)}, and this batch has "
+                f"{list(batches)}. Pass the same ones, as in fields={{'mask': masks}}."
+            )
+        return batches
+
+    def _new_ids(self, ids: Ids | None, count: int) -> Ids:
+        index, where = self.index, self.folder.where()
+        if ids is None:
+            if index.has_string_ids and count:
+                raise BadValueError(f"{where} has string ids, which cannot count up. Pass ids.")
+            if self._draft.next_id + count > 2**63:
+                raise BadValueError(f"Ids of {where} cannot count up past int64. Pass ids.")
+            return np.arange(count) + min(self._draft.next_id, 2**63 - 1)
+        if len(ids) != count:
+            raise BadValueError(f"There are {len(ids)} ids for {count} images. Give one for each.")
+        if count and index.schema.types[0] not in (pa.null(), to_arrow(ids).type):
+            kind = "string" if index.has_string_ids else "int"
+            raise BadValueError(f"{where} has {kind} ids, unlike {id_at(ids, 0)!r}. Convert the new ones.")
+        check_unique(ids, "Give each image its own, or leave ids out.")
+        taken = np.flatnonzero(index.find(ids) != MISSING)
+        if len(taken):
+            raise BadValueError(
+                f"The id {id_at(ids, taken[0])!r} is already in {where}. Use another, or delete it first."
+            )
+        return ids
+
+    def count_ids_from(self, next_id: int) -> None:
+        """Never hand out an id below this one."""
+        self._change(next_id=max(self._draft.next_id, next_id))
+
+    def declare_columns(self, schema: pa.Schema) -> None:
+        """Give a store that has no rows yet its columns and its kind of ids."""
+        self._change(index=Index(schema, ()))
+
+    def _positions(self, ids: Ids) -> Ints:
+        return require_found(self.index, ids, self.index.find(ids), self.folder.where())
+
+    def update(self, ids: Any, columns: Any) -> None:
+        """See `ImageStore.update`."""
+        ids = parse_ids(ids)
+        check_unique(ids, "Give each id one value.")
+        positions, values = self._positions(ids), parse_columns(columns, len(ids))
+        if len(ids) and values:
+            self._edit(edits.updated(self.index, positions, values))
+
+    def delete(self, ids: Any) -> None:
+        """See `ImageStore.delete`."""
+        positions = self._positions(parse_ids(ids))
+        if len(positions):
+            self._edit(edits.without(self.index, positions))
+
+    def prune(self) -> None:
+        """See `ImageStore.prune`."""
+        self._change(pruned=True)
+
+    def allow_any_size(self, name: str) -> None:
+        """Make a fixed-size field one of any size. Its bytes already lie as such a field's would."""
+        layout = self.fields[name].layout
+        if not (layout and layout.size):
+            return
+        entry, rows_an_image = field_entries.of_any_size(self.fields[name], self.base.backend)
+
+        def located(part: Part) -> edits.Columns:
+            rows = arrow.from_numbers(part.numbers(row_column(name)) * rows_an_image)
+            return {
+                row_column(name): rows,
+                size_column(name): sizes_column(np.full((len(part), 2), layout.size)),
+            }
+
+        self._edit(edits.remade(self.index, located))
+        self._change(fields=self.fields | {name: entry})
+
+    def _edit(self, index: Index) -> None:
+        self._change(index=index, edited=True)
+
+    def record_sources(self, names: Any, columns: Any) -> None:
+        """Add rows to `sources`, or set these columns of the rows that it has."""
+        names, sources = parse_ids(names), self.sources
+        check_unique(names, "Record each source once.")
+        values, positions = parse_columns(columns, len(names)), sources.find(names)
+
+        def some(which: Any) -> edits.Columns:
+            chosen = arrow.from_numbers(np.flatnonzero(which))
+            return {name: column.take(chosen) for name, column in {"id": to_arrow(names), **values}.items()}
+
+        known = positions != MISSING
+        if known.any():
+            sources = edits.updated(sources, positions[known], some(known))
+        self._change(sources=sources if known.all() else edits.appended(sources, some(~known)))
+
+    @property
+    def _generation(self) -> int:
+        return self.base.generation + self._draft.edited
+
+    def _saved(self, index: Index, generation: int | str, from_size: int = 0) -> Index:
+        """`index` with its unsaved parts written to files, and mapped from there."""
+        parts = list(index.parts)
+        for number, part in enumerate(parts):
+            if not part.entry.name and part.entry.size >= from_size:
+                data = np.frombuffer(part.encode(), np.uint8)
+                name = f"{self.base.uuid[:8]}-{generation}-{secrets.token_hex(8)}.arrow"
+                self.staging.create(f"{INDEX_FOLDER}/{name}").write(0, data)
+                entry = replace(part.entry, name=name, size=len(data), crc=google_crc32c.value(data))
+                parts[number] = Part.open(self.folder, entry)
+        return Index(index.schema, parts)
+
+    def prepare(self) -> Manifest:
+        """Make every change durable, and return the manifest that commits them."""
+        if self._failure:
+            raise DiskError(f"The transaction was rolled back, since one of its writes failed: {self._failure}")
+        base, draft = self.base, self._draft
+        with self._writing():
+            self._change(index=self._saved(draft.index, self._generation))
+            if draft.sources is not None:
+                self._change(sources=self._saved(draft.sources, "sources"))
+            if draft.edited:
+                self.staging.create(base.history_name(base.generation)).write(0, _manifest.encode(base))
+            self.staging.sync()
+        return replace(
+            base,
+            generation=self._generation,
+            oldest_generation=self._generation if draft.pruned else base.oldest_generation,
+            next_id=draft.next_id,
+            fields=draft.fields,
+            index=self.index.entry(),
+            sources=base.sources if draft.sources is None else self.sources.entry(),
+            migration=self.migration,
+        )
+
+
+def _in_order_of(ids: Ids | None, name: str, images: Mapping[Any, Any]) -> list[Any]:
+    wanted = [] if ids is None else to_arrow(ids).to_pylist()
+    if odd := images.keys() ^ set(wanted):
+        raise BadValueError(f"Field {name!r} is a mapping, so its keys must be the batch's ids, unlike {odd.pop()!r}.")
+    return [images[id_] for id_ in wanted]
