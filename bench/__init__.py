@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m bench` runs them all; docs/performance.md has the method and the figures."""
