@@ -244,14 +244,21 @@ def one_sample(i):
 def test_a_template_gives_the_machines_values_or_declines(protocol):
     samples = [one_sample(i) for i in range(120)]
     for model, least in ((samples[2], 20), (samples[3], 2)):  # a shared string is no slot
-        template = Template(
-            pickle.dumps(model, protocol), model if protocol == 5 else round_trip(model, protocol)
-        )
+        template = Template(pickle.dumps(model, protocol), model if protocol == 5 else round_trip(model, protocol))
         results = [(template.read(pickle.dumps(sample, protocol)), sample) for sample in samples]
         assert least < sum(found is not None for found, _ in results) < len(samples)
         for found, sample in results:
             if found:
                 assert_same(found[0], sample)
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_a_template_for_any_shape(protocol):
+    model = (pixels(20, 30).astype("f4"), 1)
+    template = Template(pickle.dumps(model, protocol), model, any_shape=True)
+    sample = (pixels(300, 7).astype("f4"), 2)
+    assert_same(template.read(pickle.dumps(sample, protocol)), (sample,))
+    assert template.read(pickle.dumps((sample[0].T, 2), protocol)) is None
 
 
 def test_alike_files_skip_the_machine(monkeypatch):

@@ -53,9 +53,7 @@ def test_table_columns(pd, protocol, trust):
         ),
     }
     table = pd.DataFrame({name: given for name, (given, _) in columns.items()})
-    assert_same(
-        round_trip(table, protocol, trust=trust), Frame({name: got for name, (_, got) in columns.items()})
-    )
+    assert_same(round_trip(table, protocol, trust=trust), Frame({name: got for name, (_, got) in columns.items()}))
 
 
 def test_an_index_that_says_something_becomes_a_column(pd):

@@ -71,10 +71,7 @@ def test_no_code_runs_without_trust(tmp_path):
         b"(" + path + b"ios\nmkdir\n.",
         b"(cos\nmkdir\n" + path + b"o.",
         legacy,
-        *(
-            b"ctorch.storage\n_load_from_bytes\n" + pickle.dumps((inner,), 3)[2:-1] + b"R."
-            for inner in (call, legacy)
-        ),
+        *(b"ctorch.storage\n_load_from_bytes\n" + pickle.dumps((inner,), 3)[2:-1] + b"R." for inner in (call, legacy)),
     ):
         with pytest.raises(SourceError, match=r"mkdir.*--trust"):
             load(data)
@@ -224,9 +221,10 @@ def by_machine(data):
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
-def test_a_fuzzed_file_that_fits_a_template_has_the_machines_value(protocol):
+@pytest.mark.parametrize("any_shape", [False, True])
+def test_a_fuzzed_file_that_fits_a_template_has_the_machines_value(protocol, any_shape):
     data = pickle.dumps({"id": "a", "image": A[0], "box": [1, 300, 0.5], "label": np.int16(3)}, protocol)
-    template, generator = Template(data, load(data)), random.Random(protocol)
+    template, generator = Template(data, load(data), any_shape=any_shape), random.Random(protocol)
     files = [mutated(data, generator) for _ in range(2_000)]
     fitting = [(found, file) for file in files if (found := template.read(file))]
     assert len(fitting) > 50
@@ -234,7 +232,7 @@ def test_a_fuzzed_file_that_fits_a_template_has_the_machines_value(protocol):
         assert_same(found, by_machine(file))
 
 
-@pytest.mark.parametrize("protocol", [4, 5])
+@pytest.mark.parametrize("protocol", [3, 4, 5])
 def test_fuzzed_repeated_arrays_have_the_plain_machines_value(protocol, monkeypatch):
     data, generator = pickle.dumps([pixels(17, 16, seed=i) for i in range(3)], protocol), random.Random(0)
     files = [mutated(data, generator) for _ in range(1_000)]

@@ -112,9 +112,7 @@ def _finish_dtype(code: str, job: Job, state: Any) -> np.dtype[Any]:
     formats = [expect(fields[name][0], np.dtype) for name in names]
     offsets = [expect(fields[name][1], int) for name in names]
     job.charge(16 * ITEM_BYTES * _count_fields(formats))
-    return np.dtype(
-        {"names": names, "formats": formats, "offsets": offsets, "itemsize": expect(itemsize, int)}
-    )
+    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": expect(itemsize, int)})
 
 
 def _count_fields(formats: list[np.dtype[Any]]) -> int:
@@ -172,9 +170,7 @@ def _records(job: Job, rows: list[Any], dtype: np.dtype[Any]) -> Array:
     return records
 
 
-def _from_buffer(
-    job: Job, data: object, dtype: object, shape: object, order: object, axes: Any = None
-) -> Array:
+def _from_buffer(job: Job, data: object, dtype: object, shape: object, order: object, axes: Any = None) -> Array:
     if expect(order, str) not in ("C", "F", "K"):
         raise damaged("an array has an unknown memory order")
     array = view(job, data, dtype, shape, order == "F")
@@ -214,8 +210,7 @@ _CLASSES = (
     "numpy.core.records.recarray numpy.core.defchararray.chararray"
 )
 _SCALAR_TYPES = (
-    "bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
-    "float16 float32 float64 complex64 complex128"
+    "bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 )
 
 

@@ -126,9 +126,7 @@ def _intervals(job: Job, left: Any, right: Any, closed: object) -> Array:
         raise damaged("an interval has ends that are not numbers")
     job.charge(16 * ITEM_BYTES * len(left))
     brackets = {"left": "[)", "right": "(]", "both": "[]", "neither": "()"}[expect(closed, str)]
-    return object_array(
-        job, [f"{brackets[0]}{a}, {b}{brackets[1]}" for a, b in zip(left, right, strict=True)]
-    )
+    return object_array(job, [f"{brackets[0]}{a}, {b}{brackets[1]}" for a, b in zip(left, right, strict=True)])
 
 
 def _manager(job: Job, blocks: object = None, axes: object = None) -> object:
@@ -137,9 +135,7 @@ def _manager(job: Job, blocks: object = None, axes: object = None) -> object:
 
 def _finish_manager(job: Job, state: Any) -> _Blocks:
     if len(expect(state, tuple)) < 4:
-        raise SourceError(
-            "pandas 0.14 or older wrote this table; load it with that pandas and save it as arrays"
-        )
+        raise SourceError("pandas 0.14 or older wrote this table; load it with that pandas and save it as arrays")
     state = state[3]["0.14.1"]
     job.charge(ITEM_BYTES * len(expect(state["blocks"], list)))
     return _Blocks(state["axes"], [(block["values"], block["mgr_locs"]) for block in state["blocks"]])
@@ -195,9 +191,7 @@ def _finish_series(job: Job, state: object) -> Array:
     return _column(job, values)
 
 
-def _timestamp(
-    job: Job, value: Any, frequency: object = None, zone: object = None, unit: object = 10
-) -> object:
+def _timestamp(job: Job, value: Any, frequency: object = None, zone: object = None, unit: object = 10) -> object:
     return np.datetime64(value.__index__(), _TIME_UNITS[expect(unit, int)])  # type: ignore[call-overload]
 
 
@@ -219,8 +213,7 @@ _ARRAYS = (
     "PandasArray NumpyExtensionArray __pyx_unpickle_NDArrayBacked"
 )
 _DTYPES = (
-    "Int8 Int16 Int32 Int64 UInt8 UInt16 UInt32 UInt64 Float32 Float64 Boolean String DatetimeTZ Arrow "
-    "Pandas NumpyEA"
+    "Int8 Int16 Int32 Int64 UInt8 UInt16 UInt32 UInt64 Float32 Float64 Boolean String DatetimeTZ Arrow Pandas NumpyEA"
 )
 _ONLY_MENTIONED = (
     "Index RangeIndex Int64Index UInt64Index Float64Index NumericIndex MultiIndex CategoricalIndex "

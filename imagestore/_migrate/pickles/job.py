@@ -111,8 +111,6 @@ def check_keys(job: Job, keys: Iterable[object]) -> None:
             for part in parts:
                 if isinstance(part, tuple | frozenset):
                     if len(parts) + len(part) > MAX_KEY_ITEMS:
-                        raise SourceError(
-                            f"the pickle has a key of over {MAX_KEY_ITEMS:,} items; use shorter keys"
-                        )
+                        raise SourceError(f"the pickle has a key of over {MAX_KEY_ITEMS:,} items; use shorter keys")
                     parts.extend(part)
             job.charge(ITEM_BYTES * len(parts))

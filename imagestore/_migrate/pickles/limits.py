@@ -19,9 +19,7 @@ class Truncated(SourceError):
 
 
 def truncated() -> Truncated:
-    return Truncated(
-        "the pickle is truncated: it ends in the middle of its data; copy, download or save it again"
-    )
+    return Truncated("the pickle is truncated: it ends in the middle of its data; copy, download or save it again")
 
 
 def damaged(cause: str) -> SourceError:

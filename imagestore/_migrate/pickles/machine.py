@@ -198,9 +198,7 @@ class Machine:
                 kind = self._find(reader.read_line().decode(), reader.read_line().decode())
                 stack.append(objects.instantiate(job, kind, value))
             elif op in _UNSUPPORTED:
-                raise SourceError(
-                    f"the pickle {_UNSUPPORTED[op]}; load it yourself and pass the arrays to migrate()"
-                )
+                raise SourceError(f"the pickle {_UNSUPPORTED[op]}; load it yourself and pass the arrays to migrate()")
             else:
                 raise damaged(f"byte {reader.tell() - 1:,} (0x{op:02x}) is no pickle opcode")
             data, pos, safe = reader.data, reader.pos, reader.safe

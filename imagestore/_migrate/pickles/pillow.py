@@ -7,9 +7,7 @@ from imagestore._migrate.pickles.arrays import as_buffer
 from imagestore._migrate.pickles.job import SHARED_BYTES, Job, Pending, expect
 from imagestore._migrate.pickles.limits import damaged
 
-IMAGE_CLASS = re.compile(
-    r"PIL\.Image\.(Image|_ImageCrop)|PIL\.ImageFile\.ImageFile|PIL\.\w+ImagePlugin\.\w+ImageFile"
-)
+IMAGE_CLASS = re.compile(r"PIL\.Image\.(Image|_ImageCrop)|PIL\.ImageFile\.ImageFile|PIL\.\w+ImagePlugin\.\w+ImageFile")
 
 _BITS_PER_PIXEL = {
     "1": 1,

@@ -105,9 +105,7 @@ class Reader:
             return line
         rest: bytes = self.stream.readline(MAX_LINE_BYTES)
         if len(rest) == MAX_LINE_BYTES:
-            raise SourceError(
-                f"the pickle has a line of over {MAX_LINE_BYTES >> 30} GiB; save it with protocol 4"
-            )
+            raise SourceError(f"the pickle has a line of over {MAX_LINE_BYTES >> 30} GiB; save it with protocol 4")
         if not rest.endswith(b"\n"):
             raise truncated()
         line = self.data[self.pos :] + memoryview(rest)[:-1]

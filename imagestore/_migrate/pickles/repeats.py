@@ -1,4 +1,4 @@
-"""A fast path for the second and later arrays of a dump, at protocols 4 and 5.
+"""A fast path for the second and later arrays of a dump, at protocols 3 to 5.
 
 Their opcodes follow one pattern, which recalls the constructor and the dtype from the memo. It is
 matched whole, and leaves the stack and the memo as running it would.
@@ -13,20 +13,31 @@ import numpy as np
 from imagestore._migrate.pickles.job import SHARED_BYTES, SPENT, Job, Pending, Symbol
 
 _GET = rb"(h.|j....)"
-_SHAPE = rb"((?:K[^\0]|M.[^\0]){1,3}[\x85-\x87]|\((?:K[^\0]|M.[^\0]){4,8}t)\x94"
+_PUT = rb"(q.|r....)"
+_SHAPE = rb"((?:K[^\0]|M.[^\0]){1,3}[\x85-\x87]|\((?:K[^\0]|M.[^\0]){4,8}t)"
 _FRAME = rb"(?:\x95.{8})?"  # a large block is written between frames
 _LENGTHS = re.compile(rb"K(.)|M(..)", re.DOTALL)
 
 # _reconstruct(ndarray, (0,), b"b"), then BUILD with (1, shape, dtype, False, bytes)
-_BEFORE_4 = re.compile(
-    _GET + rb"K\0\x85\x94" + _GET + rb"\x87\x94R\x94\(K\x01" + _SHAPE + _GET + rb"\x89B(....)", re.DOTALL
+_BEFORE_3, _BEFORE_4 = (
+    re.compile(
+        rb"%(get)bK\0\x85%(put)b%(get)b\x87%(put)bR%(put)b\(K\x01%(shape)b%(put)b%(get)b\x89B(....)"
+        % {b"get": _GET, b"shape": _SHAPE, b"put": put},
+        re.DOTALL,
+    )
+    for put in (_PUT, rb"(\x94)")
 )
+_AFTER_3 = re.compile(_PUT + b"t" + _PUT + b"b", re.DOTALL)
 _AFTER_4 = re.compile(_FRAME + rb"\x94t\x94b", re.DOTALL)
 # _frombuffer(bytes, dtype, shape, "C")
 _BEFORE_5 = re.compile(rb"\((?:\x96(....)\0\0\0\0|B(....))", re.DOTALL)
-_AFTER_5 = re.compile(_FRAME + rb"(\x94" + _GET + _SHAPE + _GET + rb"t\x94R\x94)", re.DOTALL)
+_AFTER_5 = re.compile(_FRAME + rb"(\x94" + _GET + _SHAPE + rb"\x94" + _GET + rb"t\x94R\x94)", re.DOTALL)
 
 _Layout = tuple[tuple[int, ...], np.dtype[Any], int]  # shape, dtype and size in bytes
+
+
+def _index(opcode: bytes) -> int:
+    return int.from_bytes(opcode[1:], "little")
 
 
 class Repeats:
@@ -36,32 +47,35 @@ class Repeats:
 
     def __init__(self, job: Job, memo: dict[int, Any]) -> None:
         self.job, self.memo = job, memo
-        self.layouts: dict[bytes, _Layout | None] = {}  # by the opcodes that spell them
+        self.layouts: dict[object, _Layout | None] = {}  # by the opcodes that spell them
 
     def reconstruct(self, symbol: Symbol, stack: list[Any], marks: list[list[Any]]) -> list[Any]:
         reader, memo = self.job.reader, self.memo
-        before = _BEFORE_4.match(reader.data, reader.pos)
+        numbered = _BEFORE_3.match(reader.data, reader.pos)
+        before = numbered or _BEFORE_4.match(reader.data, reader.pos)
         if not before or not symbol.build:
             return stack
-        if before[0] not in self.layouts:
-            kind, code = self._recall(before[1]), self._recall(before[2])
-            layout = self._layout(before[3], before[4]) if type(kind) is Symbol and code is not None else None
-            fits = layout and SHARED_BYTES < layout[2] == int.from_bytes(before[5], "little")
-            self.layouts[before[0]] = layout if fits else None
-        if not (layout := self.layouts[before[0]]):
+        kind, code, lengths, element, length = key = before.group(1, 3, 6, 8, 9)
+        if key not in self.layouts:
+            known = type(self._recall(kind)) is Symbol and self._recall(code) is not None
+            layout = self._layout(lengths, element) if known else None
+            fits = layout and SHARED_BYTES < layout[2] == int.from_bytes(length, "little")
+            self.layouts[key] = layout if fits else None
+        if not (layout := self.layouts[key]):
             return stack
         shape, dtype, size = layout
         reader.pos = before.end()
         data = reader.read_raw(size)
         reader.refill()
-        first = len(memo)
-        memo[first], memo[first + 1], memo[first + 2], memo[first + 3] = (0,), SPENT, None, shape
-        if after := _AFTER_4.match(reader.data, reader.pos):
-            stack[-1] = memo[first + 2] = np.ndarray(shape, dtype, data)
-            memo[first + 4] = memo[first + 5] = SPENT
+        a, b, array, c = map(_index, before.group(2, 4, 5, 7)) if numbered else range(len(memo), len(memo) + 4)
+        memo[a], memo[b], memo[array], memo[c] = (0,), SPENT, None, shape
+        if after := (_AFTER_3 if numbered else _AFTER_4).match(reader.data, reader.pos):
+            stack[-1] = memo[array] = np.ndarray(shape, dtype, data)
+            d, e = map(_index, after.groups()) if numbered else (c + 1, c + 2)
+            memo[d] = memo[e] = SPENT
             reader.pos = after.end()
             return stack
-        stack[-1] = memo[first + 2] = symbol.build(self.job, None, (0,), b"b")
+        stack[-1] = memo[array] = symbol.build(self.job, None, (0,), b"b")
         marks.append(stack)
         return [1, shape, dtype, False, data]
 
@@ -89,13 +103,11 @@ class Repeats:
         return [data]
 
     def _recall(self, opcode: bytes) -> object:
-        value = self.memo.get(int.from_bytes(opcode[1:], "little"))
+        value = self.memo.get(_index(opcode))
         return value.value if type(value) is Pending else value
 
     def _layout(self, shape_opcodes: bytes, dtype_opcode: bytes) -> _Layout | None:
-        shape = tuple(
-            int.from_bytes(short or long, "little") for short, long in _LENGTHS.findall(shape_opcodes)
-        )
+        shape = tuple(int.from_bytes(short or long, "little") for short, long in _LENGTHS.findall(shape_opcodes))
         dtype = self._recall(dtype_opcode)
         if not isinstance(dtype, np.dtype) or dtype.kind not in "biufc" or dtype.names:
             return None

@@ -6,6 +6,7 @@ other values, so its slots are read and no opcode is run. Any other file goes to
 """
 
 import contextlib
+import functools
 import itertools
 import pickle
 import pickletools
@@ -57,7 +58,8 @@ class _Node:
 
 
 class Template:
-    def __init__(self, data: bytes, value: object) -> None:
+    def __init__(self, data: bytes, value: object, *, any_shape: bool = False) -> None:
+        self._any_shape = any_shape  # then the lengths of arrays are slots too, which takes a little longer
         self._values: list[Any] = []  # constants, and room for the slots and containers
         self._spans: list[tuple[int, int, Slot, int]] = []
         self._containers: list[tuple[int, Callable[[list[Any]], object], list[int]]] = []
@@ -77,12 +79,12 @@ class Template:
                 if not data.startswith(opcodes, position):
                     return None
                 values[place], position = read(data, position + len(opcodes))
+            if len(data) - position != len(self._tail) or not data.endswith(self._tail):
+                return None
+            for place, make, parts in self._containers:
+                values[place] = make([values[part] for part in parts])
         except (_Unfit, IndexError, OverflowError, ValueError, struct.error):
             return None
-        if len(data) - position != len(self._tail) or not data.endswith(self._tail):
-            return None
-        for place, make, parts in self._containers:
-            values[place] = make([values[part] for part in parts])
         return (values[self._root],)
 
     def _parse(self, data: bytes) -> _Node:
@@ -140,9 +142,7 @@ class Template:
         if len(nodes) != len(items):
             raise _Unfit
         parts = [self._plan(part, item, data) for part, item in zip(nodes, items, strict=True)]
-        place = self._add_value(None)
-        self._containers.append((place, make, parts))
-        return place
+        return self._add_container(make, parts)
 
     def _plan_array(self, node: _Node, value: Any, data: bytes) -> int:
         shape, dtype, size = value.shape, value.dtype, value.nbytes
@@ -155,18 +155,32 @@ class Template:
             raise _Unfit
         width, is_text = _LENGTH_WIDTHS[blocks[0].name], blocks[0].name == "BINUNICODE"
 
-        def read(data: bytes, position: int) -> tuple[Any, int]:
+        def read_block(data: bytes, position: int) -> tuple[bytes, int]:
             start = position + width
             end = start + int.from_bytes(data[position:start], "little")
-            block = data[start:end].decode().encode("latin1") if is_text else data[start:end]
+            return data[start:end].decode().encode("latin1") if is_text else data[start:end], end
+
+        def read(data: bytes, position: int) -> tuple[Any, int]:
+            block, end = read_block(data, position)
             if len(block) != size:
                 raise _Unfit
             array = np.ndarray(shape, dtype, block, 0, strides)
             return array[()] if is_scalar else array, end
 
-        if read(data, blocks[0].start + 1)[0].tobytes() != value.tobytes():
+        start, end = blocks[0].start + 1, blocks[0].end
+        if read(data, start)[0].tobytes() != value.tobytes():
             raise _Unfit
-        return self._add_slot(blocks[0].start + 1, blocks[0].end, read)
+        tuples = [part for part in node.parts[1].parts if part.name in _TUPLE_OPCODES]
+        only_in_rows = value.flags.c_contiguous and not value.flags.f_contiguous
+        if not (self._any_shape and only_in_rows and len(tuples) == 1):
+            return self._add_slot(start, end, read)
+        parts = [self._add_slot(start, end, read_block), self._plan(tuples[0], shape, data)]
+        return self._add_container(functools.partial(_reshaped, dtype), parts)
+
+    def _add_container(self, make: Callable[[list[Any]], object], parts: list[int]) -> int:
+        place = self._add_value(None)
+        self._containers.append((place, make, parts))
+        return place
 
     def _add_value(self, value: object) -> int:
         self._values.append(value)
@@ -178,14 +192,16 @@ class Template:
         return place
 
 
+def _reshaped(dtype: np.dtype[Any], parts: list[Any]) -> object:
+    block, shape = parts
+    if any(type(length) is not int or length < 1 for length in shape):
+        raise _Unfit
+    return np.frombuffer(block, dtype).reshape(shape)
+
+
 def _block(node: _Node) -> _Node | None:
     """The opcode with this node's bytes, if it is bytes. Protocol 2 spells them encode(text, "latin1")."""
-    if (
-        node.name == "REDUCE"
-        and not node.recalled
-        and node.parts[1].name == "TUPLE2"
-        and not node.parts[1].recalled
-    ):
+    if node.name == "REDUCE" and not node.recalled and node.parts[1].name == "TUPLE2" and not node.parts[1].recalled:
         text = node.parts[1].parts[0]
         return text if text.name == "BINUNICODE" and not text.recalled else None
     return node if node.name in _BYTES_OPCODES and not node.recalled else None
@@ -247,4 +263,4 @@ class Templates:
         """Take a whole file that no template fitted, and the value that the machine made of it."""
         if data[:1] == pickle.PROTO and next(self.misses) % _LEARN_EVERY == 1:
             with contextlib.suppress(_Unfit, LookupError, TypeError, ValueError):
-                self.known = (Template(data, value), *self.known[: _KEPT - 1])
+                self.known = (Template(data, value, any_shape=bool(self.known)), *self.known[: _KEPT - 1])
