@@ -1,8 +1,11 @@
 """Reading the files of a store, through memory maps or with plain reads."""
 
 import contextlib
+import io
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +15,11 @@ import pyarrow as pa
 from imagestore import _files
 from imagestore._arrays import Bytes, Ints
 from imagestore._errors import DamagedStoreError, DiskError, ImageStoreError
+from imagestore._manifest import Segment
+
+_PROBE = 8  # reads that show whether the drive keeps us waiting
+_SECONDS_A_CACHED_READ = 50e-6
+_THREADS = 8
 
 
 class MissingFileError(DamagedStoreError, FileNotFoundError):
@@ -37,15 +45,35 @@ class Folder(Protocol):
     def load(self, name: str) -> pa.Buffer:
         """A whole file, which stays readable even if it is then deleted."""
 
-    def read_ranges(self, names: list[str], files: Ints, offsets: Ints, lengths: Ints, out: Bytes) -> None:
-        """Fill `out`, back to back, with ranges of the files `names[files[i]]`, which come in order."""
+    def read_range(self, name: str, offset: int, length: int) -> bytes:
+        """One range of one file."""
+
+    def read_segments(
+        self, names: Sequence[str], segments: Sequence[Segment], files: Ints, offsets: Ints, lengths: Ints, out: Bytes
+    ) -> None:
+        """Fill `out`, back to back, with ranges of the files `names[files[i]]`, which come in order.
+
+        A file that is not its committed segment is an error, even if it took that name a moment ago.
+        """
 
 
 def read_range(folder: Folder, name: str, offset: int, length: int) -> bytes:
     """One range of one file."""
-    out = np.empty(length, np.uint8)
-    folder.read_ranges([name], np.array([0]), np.array([offset]), np.array([length]), out)
-    return out.tobytes()
+    return folder.read_range(name, offset, length)
+
+
+def check_segment(where: str, segment: Segment, size: int, stamp: bytes) -> None:
+    """Refuse a file that is not the one committed: its bytes would pass for pixels, or crash a reader."""
+    if size < segment.size:
+        raise DamagedStoreError(
+            f"{where} is {size} bytes long instead of {segment.size}. It was cut short, copied in part "
+            "or rewritten by another library: restore it from a copy."
+        )
+    if stamp.hex() != segment.stamp:
+        raise DamagedStoreError(
+            f"{where} is not the file that this store wrote. If the store was overwritten, open it again; "
+            "if the file was swapped or rewritten by another library, restore it from a copy."
+        )
 
 
 class LocalFolder:
@@ -101,16 +129,55 @@ class LocalFolder:
         with self._reading(name) as path, _files.patiently(lambda: pa.memory_map(str(path))) as file:
             return file.read_buffer()
 
-    def read_ranges(self, names: list[str], files: Ints, offsets: Ints, lengths: Ints, out: Bytes) -> None:
-        rest = out.data
-        for number in dict.fromkeys(files.tolist()):
-            first, last = files.searchsorted([number, number + 1])
-            with self._reading(names[number]) as path, open(path, "rb", buffering=0) as file:
-                for offset, length in zip(offsets[first:last], lengths[first:last], strict=True):
-                    file.seek(offset)
-                    wanted, rest = rest[:length], rest[length:]
-                    while wanted:
-                        count = file.readinto(wanted)
-                        if not count:
-                            raise DamagedStoreError(f"{path} has been cut short. Restore it from a copy.")
-                        wanted = wanted[count:]
+    def read_range(self, name: str, offset: int, length: int) -> bytes:
+        with self._reading(name) as path, open(path, "rb", buffering=0) as file:
+            return _range_of(file, offset, length)
+
+    def read_segments(
+        self, names: Sequence[str], segments: Sequence[Segment], files: Ints, offsets: Ints, lengths: Ints, out: Bytes
+    ) -> None:
+        ends = np.cumsum(lengths)
+        table = np.stack([offsets, ends - lengths, ends], axis=1)
+
+        def read(share: Ints) -> float:
+            """Read some of the ranges, and return the seconds that the reads alone took."""
+            seconds = 0.0
+            for number in np.unique(files[share]).tolist():
+                with self._segment(names[number], segments[number]) as file:
+                    started = time.perf_counter()
+                    for offset, start, end in table[share[files[share] == number]].tolist():
+                        _fill(file, offset, out.data[start:end])
+                    seconds += time.perf_counter() - started
+            return seconds
+
+        probe, rest = np.split(np.arange(len(files)), [_PROBE])
+        # Threads overlap a drive's waits, but on cached data they only fight over the GIL.
+        if read(probe) < _PROBE * _SECONDS_A_CACHED_READ or len(rest) < 2:
+            read(rest)
+            return
+        with ThreadPoolExecutor(_THREADS) as pool:  # a lasting pool would not survive a fork
+            list(pool.map(read, np.array_split(rest, min(_THREADS, len(rest)))))
+
+    @contextlib.contextmanager
+    def _segment(self, name: str, segment: Segment) -> Iterator[io.FileIO]:
+        """A segment's file, checked through the descriptor that will read it."""
+        with self._reading(name) as path, open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            stamp = _range_of(file, segment.stamp_offset, len(segment.stamp) // 2) if size >= segment.size else b""
+            check_segment(self.where(name), segment, size, stamp)
+            yield file
+
+
+def _range_of(file: io.FileIO, offset: int, length: int) -> bytes:
+    data = bytearray(length)
+    _fill(file, offset, memoryview(data))
+    return bytes(data)
+
+
+def _fill(file: io.FileIO, offset: int, wanted: memoryview) -> None:
+    file.seek(offset)
+    while wanted:
+        count = file.readinto(wanted)
+        if not count:
+            raise DamagedStoreError(f"{file.name} has been cut short. Restore it from a copy.")
+        wanted = wanted[count:]

@@ -12,8 +12,9 @@ from imagestore._layout import Layout
 from imagestore._manifest import Segment
 from imagestore._read import padding
 from imagestore._read.gather import Copies
+from imagestore._read.plain import PlainSegments
 from imagestore._read.plan import Places, plan
-from imagestore._read.segments import MappedSegments, PlainSegments
+from imagestore._read.segments import MappedSegments
 from imagestore._read.zstd import gather_compressed
 from imagestore._region import Boxes
 

@@ -2,31 +2,13 @@
 
 import numpy as np
 
-from imagestore._arrays import Bytes, Ints, stretches
-from imagestore._errors import DamagedStoreError
-from imagestore._folder import Folder, read_range
+from imagestore._arrays import Bytes, Ints
+from imagestore._folder import Folder, check_segment, read_range
 from imagestore._manifest import Segment
-from imagestore._read.gather import Copies, gather
+from imagestore._read.gather import Copies
 from imagestore._read.prefetch import Prefetcher
-from imagestore._read.ranges import coalesce, without_long_gaps
 
 MOST_MAPPED = 8192  # Linux allows a process 65,530 mappings in all
-_BYTES_A_READ = 32 << 20
-_LONGEST_GAP = 16 << 10
-
-
-def check_segment(where: str, segment: Segment, size: int, stamp: bytes) -> None:
-    """Refuse a file that is not the one committed: its bytes would pass for pixels, or crash a reader."""
-    if size < segment.size:
-        raise DamagedStoreError(
-            f"{where} is {size} bytes long instead of {segment.size}. It was cut short, copied in part "
-            "or rewritten by another library: restore it from a copy."
-        )
-    if stamp.hex() != segment.stamp:
-        raise DamagedStoreError(
-            f"{where} is not the file that this store wrote. If the store was overwritten, open it again; "
-            "if the file was swapped or rewritten by another library, restore it from a copy."
-        )
 
 
 def check_file(folder: Folder, name: str, segment: Segment) -> None:
@@ -34,30 +16,6 @@ def check_file(folder: Folder, name: str, segment: Segment) -> None:
     size = folder.size(name)
     stamp = read_range(folder, name, segment.stamp_offset, len(segment.stamp) // 2) if size >= segment.size else b""
     check_segment(folder.where(name), segment, size, stamp)
-
-
-class PlainSegments:
-    """Reads what copies touch into a buffer. A drive that goes away is then an error, not a crash."""
-
-    def __init__(self, folder: Folder, names: list[str], segments: tuple[Segment, ...]) -> None:
-        self.folder, self.names, self.segments = folder, names, segments
-        self.ends = np.array([segment.end for segment in segments], np.int64)
-
-    def gather(self, out: Bytes, copies: Copies) -> None:
-        """Run copies whose sources are segments. One outside the committed bytes raises IndexError."""
-        if (copies.offset < 0).any() or (copies.offset + copies.spans() > self.ends[copies.source]).any():
-            raise IndexError("a copy lies outside its segment")
-        copies = without_long_gaps(copies, _LONGEST_GAP)
-        for step in stretches(copies.spans() + _LONGEST_GAP // 4, _BYTES_A_READ):
-            some = copies.take(step)
-            ranges = coalesce(some, _LONGEST_GAP // 4)
-            buffer = np.empty(ranges.length.sum(), np.uint8)
-            self.folder.read_ranges(self.names, ranges.source, ranges.offset, ranges.length, buffer)
-            # Files are opened anew each time, so each time another may have taken the name.
-            for number in np.unique(ranges.source):
-                check_file(self.folder, self.names[number], self.segments[number])
-            shift = np.cumsum(ranges.length) - ranges.length - ranges.offset
-            gather(out, [buffer], some._replace(source=0, offset=some.offset + shift[ranges.of_copy]))
 
 
 class _Maps:
