@@ -1,0 +1,45 @@
+"""`imagestore migrate`."""
+
+from typing import Any
+
+import click
+
+
+@click.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument("store")
+@click.option("--ids", type=click.Choice(["count", "keys"]), help="Count up (default), or use keys and file names.")
+@click.option("--images", metavar="KEY", help='The key, column or position of the images; "*" takes all.')
+@click.option("--shape", metavar="HxW[xC]", help="The shape of one image, where each is a flat row.")
+@click.option("--layout", metavar="HW|HWC|CHW", help="The axes of one image in the source.")
+@click.option("--labels", metavar="FILE", help="A CSV, or a pickle or array, of labels.")
+@click.option("--mode", metavar="MODE", help="Convert to L, LA, RGB or RGBA; RGB8 or RGB16 sets the depth too.")
+@click.option("--resize", metavar="HxW", help="Scale every image to this height and width.")
+@click.option("--max-side", metavar="N", help="Shrink larger images to this longest side.")
+@click.option("--tile", metavar="N|HxW", help="Store images in tiles. From a megapixel, the default is 64.")
+@click.option("--compression", type=click.Choice(["zstd"]), help="Compress the tiles, losslessly.")
+@click.option("--backend", type=click.Choice(["zarr", "hdf5"]), help="By default HDF5 for .h5, otherwise Zarr.")
+@click.option("--trust", is_flag=True, help="Let pickles run code. Only for files that you wrote.")
+@click.option("--skip-errors", is_flag=True, help="Carry on past bad files, and list them.")
+@click.option("--dry-run", is_flag=True, help="Say what would happen, and write nothing.")
+def migrate(sources: tuple[str, ...], store: str, **options: Any) -> None:
+    """Bring the images in files, folders or patterns into STORE.
+
+    Reads pickles, torch.save, joblib, .npy, .npz, IDX, HDF5, Zarr, Parquet, image files, and tar and zip
+    archives of these. Run it again to resume, or to add new files. Sources are never modified.
+
+    \b
+    Example:
+      imagestore migrate batches/ photos.zarr
+      imagestore verify photos.zarr --against batches/
+    """
+    from imagestore._migrate.api import migrate_and_report
+
+    try:
+        opened, report = migrate_and_report(list(sources), store, **options)
+    except KeyboardInterrupt:
+        click.echo("\nStopped. What was committed is safe, and the same command resumes.", err=True)
+        raise click.exceptions.Exit(130) from None
+    if opened is not None:
+        opened.close()
+    click.echo(report)

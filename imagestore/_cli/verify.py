@@ -1,0 +1,32 @@
+"""`imagestore verify`."""
+
+import click
+
+from imagestore._migrate import compare_with_sources
+from imagestore._store import ImageStore
+
+
+@click.command(options_metavar="")
+@click.argument("store")
+@click.argument("more", metavar="[--against SOURCE...]", nargs=-1)
+@click.option("--against", metavar="SOURCE...", multiple=True, help="Compare every pixel with these sources.")
+@click.option("--trust", is_flag=True, help="Let pickles run code. Only for files that you wrote.")
+def verify(store: str, more: tuple[str, ...], against: tuple[str, ...], trust: bool) -> None:
+    """Check every file and image of STORE against its checksum.
+
+    With --against, also decode the sources again and compare. The exit status is 0 only if all is well.
+
+    \b
+    Example:
+      imagestore verify photos.zarr --against batches/
+    """
+    if more and not against:  # an option takes one value, so the further sources arrive as arguments
+        raise click.UsageError(f"Put --against before the sources: imagestore verify {store} --against {more[0]}")
+    with ImageStore.open(store) as opened:
+        opened.verify()
+        click.echo(f"{store} is sound: {len(opened):,} images match their checksums.")
+    if against:
+        comparison = compare_with_sources(store, [*against, *more], trust=trust)
+        click.echo(comparison)
+        if not comparison.ok:
+            raise click.exceptions.Exit(1)

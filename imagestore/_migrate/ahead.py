@@ -1,0 +1,51 @@
+"""Work ahead on threads, in order and in bounded memory."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_THREADS = min(16, os.cpu_count() or 1)
+
+
+def ahead(
+    work: Callable[[Item], Result], items: Iterable[Item], *, threaded: Callable[[Item], bool]
+) -> Iterator[tuple[Item, Callable[[], Result]]]:
+    """Yield each item with a function that returns `work(item)` or raises its error.
+
+    Threaded items are already under way. Any other item is worked on only when its function is
+    called, and no later item is drawn before that, so it may depend on the state of `items`.
+    """
+    running: deque[tuple[Item, Future[Result]]] = deque()
+
+    def finish(keep: int) -> Iterator[tuple[Item, Callable[[], Result]]]:
+        while len(running) > keep:
+            oldest, future = running.popleft()
+            yield oldest, future.result
+
+    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="imagestore-decode")
+    try:
+        source = iter(items)
+        while True:
+            try:
+                item = next(source)
+            except StopIteration:
+                break
+            except Exception:
+                yield from finish(0)  # what came before the failure is good
+                raise
+            if threaded(item):
+                running.append((item, pool.submit(work, item)))
+                yield from finish(2 * _THREADS)
+            else:
+                if running:
+                    yield from finish(0)
+                yield item, partial(work, item)
+        yield from finish(0)
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,215 @@
+"""One source in, batches out. This step knows no store, and its arguments and results pickle."""
+
+import copy
+import io
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from itertools import chain, islice
+from typing import IO
+
+import numpy as np
+
+from imagestore._errors import ImageStoreError, SourceError
+from imagestore._manifest import MANIFEST
+from imagestore._migrate import limits, names, siblings
+from imagestore._migrate.ahead import ahead
+from imagestore._migrate.containers import Document, ImageFile, Place, documents
+from imagestore._migrate.containers.groups import read_zarr
+from imagestore._migrate.fingerprint import checksum_of, checksum_of_bytes
+from imagestore._migrate.layouts import Table, batches_of, tables_in
+from imagestore._migrate.layouts.table import finished, wants_alpha
+from imagestore._migrate.model import Batch, Findings, NoImagesError, Source, blamed
+from imagestore._migrate.options import Options
+from imagestore._migrate.pictures import read_pictures
+
+IN_MEMORY = "<memory>"  # the `source` of images that came from Python objects
+_SMALL_FILE = 4 << 20
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".gif")
+
+Decoded = tuple[Iterator[Batch], Findings]
+
+
+def decode_source(source: Source, options: Options, findings: Findings) -> Iterator[Batch]:
+    """The source's images in file order, with `findings` filled in along the way."""
+    limit = None if options.trust else limits.expanded_limit(source.size)
+    place = Place(findings, options.trust, *os.path.split(source.path), limit=limit)
+    try:
+        yield from _Decoder(source, options, findings).batches(_read(source, place))
+    except Exception as error:
+        raise blamed(source.path, error) from error
+
+
+def decode_objects(objects: Iterable[object], options: Options, findings: Findings) -> Iterator[Batch]:
+    """The same for Python objects. What the iterable itself raises is left as it is."""
+    decoder = _Decoder(Source(IN_MEMORY, IN_MEMORY, (), 0, 0), options, findings)
+    place = Place(findings)
+    for number, value in enumerate(objects):
+        try:
+            batches = decoder.document(Document(value, place))
+            # An iterator may fill the same buffer again before these batches are written.
+            yield from batches if isinstance(objects, list) else map(copy.deepcopy, batches)
+        except ImageStoreError as error:
+            failure = blamed(f"item {number} of the sources", error)
+            if not options.skip_errors:
+                raise failure from error
+            findings.skipped.append(str(failure))
+
+
+def decode_ahead(jobs: Iterable[tuple[Source, Options]]) -> Iterator[tuple[Source, Callable[[], Decoded]]]:
+    """Each source with a function that starts on it. Image files are already being decoded on threads."""
+
+    def is_image(job: tuple[Source, Options]) -> bool:
+        # Only a hint for scheduling: what a file is, is told by its bytes.
+        return job[0].name.lower().endswith(_IMAGE_SUFFIXES) and job[0].size <= 8 * _SMALL_FILE
+
+    def start(job: tuple[Source, Options]) -> Decoded:
+        findings = Findings()
+        batches = decode_source(*job, findings)
+        return _primed(batches) if is_image(job) else batches, findings
+
+    return ((job[0], result) for job, result in ahead(start, jobs, threaded=is_image))
+
+
+def _primed(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Do now all the work for a single image, and no more than that for a long animation."""
+    return chain(list(islice(batches, 2)), batches)
+
+
+def _read(source: Source, place: Place) -> Iterator[Document]:
+    if source.size < 0:
+        os.stat(source.path)
+        if os.path.isdir(source.path):
+            os.listdir(source.path)
+        raise SourceError("is not a regular file.")
+    if source.is_folder and os.path.isfile(os.path.join(source.path, MANIFEST)):
+        raise SourceError("is an imagestore already. To convert it, use ImageStore.open(path).copy(new_path).")
+    if source.size <= _SMALL_FILE and not source.is_folder:
+        with open(source.path, "rb", buffering=0) as file:
+            data = file.read()
+        place.findings.checksum = checksum_of_bytes(data)
+        yield from documents(io.BytesIO(data), place)
+        return
+    with ThreadPoolExecutor(1) as pool:
+        checksum = pool.submit(checksum_of, source)
+        for document in _read_large(source, place):
+            place.findings.checksum = checksum.result()  # a part-way record needs it too
+            yield document
+            del document
+
+
+def _read_large(source: Source, place: Place) -> Iterator[Document]:
+    if source.is_folder:
+        yield Document(read_zarr(source.path, place.findings), place)
+    else:
+        with open(source.path, "rb") as file:
+            yield from documents(file, place)
+
+
+class _Decoder:
+    def __init__(self, source: Source, options: Options, findings: Findings) -> None:
+        self._source, self._options, self._findings = source, options, findings
+        self._position = 0  # the key of an image that has no other
+        self._is_accounted_for = False  # by images, by errors, or as the labels of another file
+
+    def batches(self, found: Iterator[Document]) -> Iterator[Batch]:
+        for document in found:
+            if document.place.member:  # an archive, then, whose images are worth decoding ahead
+                yield from self._members(chain([document], found))
+            else:
+                yield from self.document(document)
+            del document
+        if not self._is_accounted_for:
+            raise NoImagesError("holds no images: it is an empty archive, table, list or dict.")
+
+    def _members(self, found: Iterator[Document]) -> Iterator[Batch]:
+        def is_image(document: Document) -> bool:
+            return isinstance(document.value, ImageFile) and isinstance(document.value.stream, io.BytesIO)
+
+        def start(document: Document) -> Iterator[Batch]:
+            return _primed(self.document(document)) if is_image(document) else self.document(document)
+
+        for document, result in ahead(start, found, threaded=is_image):
+            try:
+                yield from result()
+            except Exception as error:
+                failure = error if error is document.value else blamed(document.place.member, error)
+                if not self._options.skip_errors:
+                    raise SourceError(str(failure)) from error
+                self._findings.skipped.append(str(failure))
+                self._is_accounted_for = True
+
+    def document(self, document: Document) -> Iterator[Batch]:
+        value, place = document
+        if place.member and isinstance(value, ImageStoreError):
+            raise value
+        if isinstance(value, ImageFile):
+            yield from self._frames(value.stream, place)
+            return
+        try:
+            tables = tables_in(value, self._options, self._findings)
+        except NoImagesError:
+            if not siblings.is_companion(value, place, self._options):
+                raise
+            self._is_accounted_for = True
+            return
+        for table in tables:
+            if table.is_lone:
+                self._describe(table, place)
+            else:
+                siblings.add_labels(table, place, self._options, whole_file=len(tables) == 1)
+                if place.member:
+                    table.add("member", [place.member] * len(table))
+                if (split := names.split_of(self._folders(place))) and "split" not in table.columns:
+                    table.add("split", [split] * len(table))
+            if table.keys is None:
+                table.keys = np.arange(self._position, self._position + len(table))
+            self._position += len(table)
+            self._is_accounted_for |= len(table) > 0
+            yield from batches_of(table, self._options, self._findings)
+
+    def _frames(self, stream: IO[bytes], place: Place) -> Iterator[Batch]:
+        self._is_accounted_for = True
+        size = 0
+        for frame, decoded in enumerate(read_pictures(stream, keep_alpha=wants_alpha(self._options))):
+            size += decoded.pixels.nbytes * (frame > 0)
+            if place.limit and size > 8 * place.limit:
+                raise limits.expands_too_far(8 * place.limit)
+            picture, mode = finished(decoded, self._options, self._findings)
+            columns = self._folder_columns(place, numbered_classes=True)
+            if frame:
+                self._findings.note("each page or frame of a file became an image")
+            yield Batch([picture.pixels], columns, [self._lone_key(place, frame)], mode)
+
+    def _describe(self, table: Table, place: Place) -> None:
+        """A file of one sample: its name is its key, and its folder may be its class."""
+        if table.keys is None:
+            table.keys = [self._lone_key(place, 0 if place.member else self._position)]
+        if place.member or self._source.folders:
+            for name, values in self._folder_columns(place, numbered_classes=False).items():
+                table.columns.setdefault(name, values)
+
+    def _lone_key(self, place: Place, position: int) -> int | str:
+        name = place.member or (self._source.name if self._options.ids == "keys" else None)
+        if name is None or name == IN_MEMORY:
+            return position
+        return f"{name}#{position}" if position else name
+
+    def _folders(self, place: Place) -> tuple[str, ...]:
+        inside = posixpath.dirname(place.member)
+        return (*self._source.folders, *inside.split("/")) if inside else self._source.folders
+
+    def _folder_columns(self, place: Place, *, numbered_classes: bool) -> dict[str, list[str]]:
+        """Numbered folders of arrays are shards, such as 000/ to 999/; numbered folders of images are classes."""
+        label, split = _label_and_split(self._folders(place))
+        if label and not numbered_classes and label[-1].isdigit():
+            label = None
+        column = "label" if self._options.sibling_labels else "folder"  # --labels takes the better name
+        return {name: [value] for name, value in ((column, label), ("split", split)) if value}
+
+
+@lru_cache(maxsize=64)
+def _label_and_split(folders: tuple[str, ...]) -> tuple[str | None, str | None]:
+    return names.class_of(folders), names.split_of(folders)

@@ -1,0 +1,207 @@
+"""`--labels FILE`: read a table, and line its rows up with the images by name or by order."""
+
+import io
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from imagestore._errors import PathNotFoundError, SourceError
+from imagestore._migrate import columns
+from imagestore._migrate.containers import is_text_file
+from imagestore._migrate.fingerprint import checksum_of_bytes
+from imagestore._migrate.labels.spreadsheet import is_number, read_rows, typed
+from imagestore._migrate.model import Findings, blaming
+from imagestore._migrate.report import counted
+from imagestore._migrate.siblings import label_columns, read_label_columns
+
+_ID_HEADER = re.compile(r"(.*[ _.-])?(id|key|index|idx|file|filename|name|path|image|img|imageid)|", re.IGNORECASE)
+_USUAL_HEADER = re.compile(r"(label|class|target|category|y)s?", re.IGNORECASE)
+_SUFFIX = r"\.[A-Za-z][A-Za-z0-9]{1,5}$"
+
+
+class _Match(NamedTuple):
+    images: int  # how many found a row
+    column: int
+    rows: Any  # for each image its row, or null
+
+
+@dataclass
+class Labels:
+    path: str
+    cells: list[list[str]] | None = None  # of a CSV, whose first row may or may not be a header
+    table: dict[str, Any] | None = None  # of any other container
+    checksum: int | None = None
+
+    @classmethod
+    def of(cls, values: object) -> "Labels":
+        """Labels that are given in Python, as a list, an array, a dict or a DataFrame."""
+        with blaming("labels"):
+            return cls("labels", table=label_columns([values]))
+
+    @classmethod
+    def read(cls, path: str, *, trust: bool) -> "Labels":
+        if not os.path.isfile(path):
+            raise PathNotFoundError(f"There is no file {path!r} for --labels (looking from {os.getcwd()}).")
+        with blaming(path), open(path, "rb") as file:
+            data = file.read()
+            if data.startswith(b"PK") and b"xl/workbook" in data:
+                raise SourceError("is an Excel workbook. Save the sheet as CSV.")
+            if not is_text_file(data):
+                return cls(path, table=read_label_columns(io.BytesIO(data), trust=trust), checksum=checksum_of_bytes(data))
+            if re.match(rb'\s*(\{\s*"|\[)', data):
+                raise SourceError("is JSON. Save the labels as CSV, with a column of file names or keys.")
+            return cls(path, cells=read_rows(data), checksum=checksum_of_bytes(data))
+
+    def columns_for(self, images: Any, findings: Findings) -> dict[str, Any]:
+        """A value or a null for each row of `images`, a table of `source`, `key` and the sources' columns."""
+        with blaming(self.path):
+            match = self._best_match(images)
+            first_row = 0 if self.cells is None else int(self._has_header(match, len(images)))
+            table = self._table(first_row)
+            count = len(next(iter(table.values())))
+            if match is None:
+                self._check_order(table, count, len(images))
+                findings.note("labels were matched to the images by their order")
+                return _renamed(table)
+            name = list(table)[match.column]
+            rows = pc.subtract(match.rows, first_row)
+            findings.note(f"labels were matched to the images by the column {name!r}")
+            if match.images < len(images):
+                example = images["source"].filter(rows.is_null())[0]
+                findings.note(f"it has no row for {counted(len(images) - match.images, 'image')}, as in {example}")
+            if unused := count - pc.count_distinct(rows).as_py():
+                findings.leave_out(f"{counted(unused, 'row')} naming no migrated image")
+            return _renamed({other: values.take(rows) for other, values in table.items() if other != name})
+
+    def _headers(self) -> list[str]:
+        return list(self.table or ()) if self.cells is None else self.cells[0]
+
+    def _texts(self) -> list[Any]:
+        if self.cells is not None:
+            return [pa.array([cell or None for cell in column], pa.string()) for column in zip(*self.cells, strict=True)]
+        return [_as_text(values) for values in (self.table or {}).values()]
+
+    def _best_match(self, images: Any) -> _Match | None:
+        texts = self._texts()
+        if len(texts) < 2:
+            return None
+        best = None
+        for column, (header, text) in enumerate(zip(self._headers(), texts, strict=True)):
+            is_id = bool(_ID_HEADER.fullmatch(header)) or (column == 0 and is_number(header))
+            if text is None or (column and not is_id and _are_numbers(text[1:])):
+                continue
+            for names, wanted in _spellings(text, images, with_keys=is_id or not _are_numbers(text[1:])):
+                rows = pc.index_in(wanted, value_set=names, skip_nulls=True)
+                found = len(rows) - rows.null_count
+                if found > (best.images if best else 0):
+                    best, best_names = _Match(found, column, rows), names
+        if best:
+            self._check_unique(best_names, texts)
+        return best
+
+    def _check_unique(self, names: Any, texts: list[Any]) -> None:
+        first = pc.index_in(names, value_set=names, skip_nulls=True)
+        for text in filter(None, texts):
+            differs = pc.not_equal(text.fill_null(""), text.fill_null("").take(first)).fill_null(False)
+            if pc.any(differs).as_py():
+                raise SourceError(f"has two different rows for {names.filter(differs)[0]}. Keep one row an image.")
+
+    def _has_header(self, match: _Match | None, images: int) -> bool:
+        assert self.cells is not None
+        first, *rest = self.cells[:50]
+        if match is not None and pc.min(match.rows).as_py() == 0:
+            return False
+        if any(map(is_number, first)) and not any(_ID_HEADER.fullmatch(cell) for cell in first):
+            return False
+        if match is not None:  # the first row names no image: a header, unless it names a file
+            return not re.search(_SUFFIX, first[match.column])
+        above_numbers = any(all(is_number(row[i]) for row in rest) for i in range(len(first))) and bool(rest)
+        repeats = any(cell == row[i] for row in rest for i, cell in enumerate(first))
+        is_usual = any(_USUAL_HEADER.fullmatch(cell) or _ID_HEADER.fullmatch(cell) for cell in first)
+        return above_numbers or is_usual or (len(self.cells) == images + 1 and not repeats)
+
+    def _table(self, first_row: int) -> dict[str, Any]:
+        if self.cells is None:
+            return self.table or {}
+        width = len(self.cells[0])
+        headers = self.cells[0] if first_row else [""] * width
+        table: dict[str, Any] = {}
+        for column, header in enumerate(headers):
+            name = header or ("label" if column == width - 1 and not first_row else f"column_{column + 1}")
+            name = f"{name}_{column + 1}" if name in table else name
+            table[name] = typed(name, [row[column] for row in self.cells[first_row:]])
+        return table
+
+    def _check_order(self, table: dict[str, Any], count: int, images: int) -> None:
+        for name, values in table.items():
+            if count and columns.is_text(values.type) and re.search(_SUFFIX, values[0].as_py() or ""):
+                raise SourceError(f"names files such as {values[0]} in its column {name!r}, and no image has that name.")
+        if count != images:
+            raise SourceError(
+                f"has {count:,} labels for {images:,} images, and no column that names the images. "
+                "Add a column of file names or keys, or give one label an image."
+            )
+
+
+def _renamed(table: dict[str, Any]) -> dict[str, Any]:
+    return {f"original_{name}" if columns.is_reserved(name) else name: values for name, values in table.items()}
+
+
+def _as_text(values: Any) -> Any:
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    return values.cast(pa.string()) if columns.is_text(values.type) or pa.types.is_integer(values.type) else None
+
+
+def _are_numbers(text: Any) -> bool:
+    return bool(pc.all(pc.match_substring_regex(text, r"^[-+.,0-9]+$")).as_py())
+
+
+def _spellings(text: Any, images: Any, *, with_keys: bool) -> list[tuple[Any, Any]]:
+    """Pairs of the file's names and the images' names, spelled alike, from the most exact to the least."""
+    names = _path(text)
+    pairs = []
+    for column in images.column_names:
+        wanted = _as_text(images[column])
+        if wanted is None or (column == "key" and not with_keys):
+            continue
+        if column not in ("source", "key") and not _ID_HEADER.fullmatch(column.removesuffix("s")):
+            continue
+        wanted = _path(wanted)
+        if not columns.is_text(images[column].type):
+            # Numbered keys must be unique and all be listed: 1..N beside 0..N-1 would shift every label.
+            if pc.count_distinct(wanted).as_py() == len(wanted) and pc.all(pc.is_in(wanted, names)).as_py():
+                pairs.append((names, wanted))
+            continue
+        shortest = pc.count_distinct(wanted).as_py()
+        for shorten in (_same, _tail, _base, _stem):
+            short = shorten(wanted)
+            if pc.count_distinct(short).as_py() == shortest:  # or cat/1.png would get the row of dog/1.png
+                pairs.append((shorten(names), short))
+    return pairs
+
+
+def _path(text: Any) -> Any:
+    text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\\", "/")
+    return pc.replace_substring_regex(text, r"^(\./)+", "")
+
+
+def _same(text: Any) -> Any:
+    return text
+
+
+def _tail(text: Any) -> Any:
+    return pc.replace_substring_regex(text, r"^.*/([^/]*/[^/]*)$", r"\1")
+
+
+def _base(text: Any) -> Any:
+    return pc.replace_substring_regex(text, r"^.*/", "")
+
+
+def _stem(text: Any) -> Any:
+    """Also without case and leading zeros, both of which spreadsheets change."""
+    stem = pc.utf8_lower(pc.replace_substring_regex(_base(text), _SUFFIX, ""))
+    return pc.replace_substring_regex(stem, r"^0+([0-9]+)$", r"\1")

@@ -1,0 +1,70 @@
+"""Write `--labels` into the index. This follows the pixels, so it also works on a store migrated earlier."""
+
+import os
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from imagestore._errors import SourceError
+from imagestore._index.table import Index
+from imagestore._migrate import columns
+from imagestore._migrate.decode import IN_MEMORY
+from imagestore._migrate.labels import Labels
+from imagestore._migrate.model import Findings
+from imagestore._migrate.report import Report
+from imagestore._migrate.target import Target, labels_key
+
+
+def apply_labels(labels: Labels, names: Any, target: Target, unwritten: list[Any], report: Report, before: int) -> None:
+    """Label the images of the sources `names`. The store had `before` images when the run began."""
+    store, findings = target.store, Findings()
+    first = before if names[:1].to_pylist() == [IN_MEMORY] else 0
+    if store is None or target.is_dry_run:
+        earlier = [] if store is None else [_identities(store._selection.snapshot.index, first)]
+        parts = [*earlier, *({n: v for n, v in part.items() if _can_name(v)} for part in unwritten)]
+        images = _in_order(_stacked(parts), names)
+        report.columns += [name for name in labels.columns_for(images, findings) if name not in report.columns]
+    else:
+        with store._transaction() as transaction:
+            index = transaction.index
+            images = _in_order(pa.table(_identities(index, first)), names)
+            try:
+                values = labels.columns_for(images.drop_columns("id"), findings)
+            except SourceError as error:
+                if first or names[:1].to_pylist() == [IN_MEMORY]:
+                    raise
+                raise SourceError(f"{error}\nThe images are in the store; the same command adds the labels.") from error
+            fitting = columns.fitting(values, index.schema)
+            findings.notes += columns.displaced(values, fitting)
+            for name, column in fitting.items():
+                ids, column = images["id"].filter(column.is_valid()).combine_chunks(), column.drop_null()
+                positions = index.find(ids if index.has_string_ids else ids.to_numpy())
+                if name not in index.schema.names or not index.column(name, positions).equals(column):
+                    transaction.update(ids, {name: column})
+            if labels.checksum is not None:
+                transaction.migration[labels_key(labels.checksum)] = os.path.basename(labels.path)
+    report.notes.add(labels.path, findings.notes)
+    report.left_out.add(labels.path, findings.left_out)
+
+
+def _can_name(values: Any) -> bool:
+    return bool(columns.is_text(values.type) or pa.types.is_integer(values.type))
+
+
+def _identities(index: Index, first: int) -> dict[str, Any]:
+    positions = np.arange(first, len(index))
+    return {field.name: index.column(field.name, positions) for field in index.schema if _can_name(field)}
+
+
+def _stacked(parts: list[dict[str, Any]]) -> Any:
+    names = dict.fromkeys(name for part in parts for name in part if name != "id")
+    blanks = [pa.nulls(len(part.get("source", ()))) for part in parts]
+    return pa.table({n: columns.joined([p.get(n, blank) for p, blank in zip(parts, blanks, strict=True)]) for n in names})
+
+
+def _in_order(images: Any, names: Any) -> Any:
+    """The rows of these sources, source by source, whichever run took each."""
+    rank = pc.index_in(images["source"].cast(pa.large_string()), value_set=names)
+    return images.take(pc.sort_indices(rank)[: len(rank) - rank.null_count])

@@ -1,0 +1,186 @@
+"""One run of a migration: find the sources, decode those that are new, write them, and give account."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from imagestore._errors import MissingExtraError, SourceError
+from imagestore._migrate.decode import IN_MEMORY, Decoded, decode_ahead, decode_objects
+from imagestore._migrate.labels import Labels
+from imagestore._migrate.labels.apply import apply_labels
+from imagestore._migrate.model import Batch, Findings, NoImagesError, Source
+from imagestore._migrate.options import Options
+from imagestore._migrate.record import Entry, Known
+from imagestore._migrate.report import Report, counted
+from imagestore._migrate.sources import printable
+from imagestore._migrate.stored import StoredImages
+from imagestore._migrate.target import OvertakenError, Target, migration_of, record_of
+from imagestore._migrate.writer import MixedModesError, Writer
+from imagestore._progress import progress
+
+
+class _ChangedError(Exception):
+    """A source that was taken in part no longer starts with the images that the store has."""
+
+
+def migrate_files(
+    walk: Callable[[], Iterator[Source]], target: Target, options: Options, labels: Labels | None, shown: str
+) -> Report:
+    try:
+        return _Run(target, options, labels, shown, is_resumable=True).files(walk)
+    except OvertakenError:  # the store is ours alone by now, so this happens only once
+        return _Run(target, options, labels, shown, is_resumable=True).files(walk)
+
+
+def migrate_objects(objects: Iterable[object], target: Target, options: Options, labels: Labels | None, shown: str) -> Report:
+    return _Run(target, options, labels, shown, is_resumable=False).objects(objects)
+
+
+class _Run:
+    def __init__(self, target: Target, options: Options, labels: Labels | None, shown: str, *, is_resumable: bool) -> None:
+        if earlier := migration_of(target.store).get("options"):
+            options = options.following(Options.from_json(earlier))
+        self._target, self._options, self._labels = target, options, labels
+        self._recorded_options = options.to_json()
+        self._report = Report(shown, target.is_dry_run, is_compressed=target.is_compressed)
+        self._writer = Writer(target, options, self._report, is_resumable=is_resumable)
+        self._record = record_of(target.store)
+        self._stored = None if target.store is None else StoredImages(target.store, self._record)
+        self._before = 0 if target.store is None else len(target.store)
+        self._names: list[str] = []  # of the sources that --labels is about, in order
+        if labels:
+            self._writer.unwritten = []
+
+    def objects(self, objects: Iterable[object]) -> Report:
+        findings = Findings()
+        with progress("Migrating") as bar:
+            batches = _counting(decode_objects(objects, self._options, findings), bar)
+            self._writer.take(Source(IN_MEMORY, IN_MEMORY, (), 0, 0), batches, None)
+        self._report.sources = 1
+        self._account(IN_MEMORY, IN_MEMORY, findings)
+        self._names.append(IN_MEMORY)
+        return self._finish()
+
+    def files(self, walk: Callable[[], Iterator[Source]]) -> Report:
+        waiting: deque[Known] = deque()
+        with progress("Migrating", unit="B") as bar:
+            if not bar.disable:
+                bar.total = sum(max(source.size, 0) for source in walk())
+
+            def jobs() -> Iterator[tuple[Source, Options]]:
+                for known in self._record.match(walk()):
+                    if self._labels:
+                        self._names.append(known.source.name)
+                    if known.entry is None or not self._is_settled(known, known.entry):
+                        waiting.append(known)
+                        yield known.source, self._options
+                    else:
+                        bar.update(known.source.size)
+
+            for source, start in decode_ahead(jobs()):
+                try:
+                    self._take(waiting.popleft(), start)
+                except (SourceError, MissingExtraError, MixedModesError) as error:
+                    self._skip_or_stop(error)
+                bar.update(max(source.size, 0))
+        return self._finish()
+
+    def _is_settled(self, known: Known, entry: Entry) -> bool:
+        """Account for a source that needs no decoding."""
+        source, report = known.source, self._report
+        if not entry.is_done or (known.has_changed and not entry.images):
+            return False
+        if known.has_changed:
+            report.changed.append(source.path)
+            return True
+        report.earlier += 1
+        if entry.left_out or entry.skipped:
+            self._account(source.name, source.path, Findings([], entry.left_out.splitlines(), entry.skipped.splitlines()))
+        path = printable(source.path)
+        if source.mtime_ns != entry.mtime_ns if path == entry.path else not os.path.lexists(entry.path):
+            # Touched or moved: the next run should not have to read it again to know it.
+            self._writer.remember(entry._replace(path=path, mtime_ns=source.mtime_ns))
+        return True
+
+    def _take(self, known: Known, start: Callable[[], Decoded]) -> None:
+        source, (batches, findings) = known.source, start()
+        done = known.entry.images if known.entry else 0
+
+        def entry(taken: int, is_done: bool) -> Entry:
+            return Entry(
+                *(source.name, printable(source.path), source.size, source.mtime_ns, findings.checksum),
+                *(done + taken, is_done, self._recorded_options, _lines(findings.left_out), _lines(findings.skipped)),
+            )
+
+        try:
+            self._writer.take(source, self._after(known, done, batches) if done else batches, entry)
+        except _ChangedError:
+            self._report.changed.append(source.path)
+            return
+        self._report.sources += 1
+        if findings.notes or findings.left_out or findings.skipped:
+            self._account(source.name, source.path, findings)
+
+    def _after(self, known: Known, done: int, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Pass over the images that an earlier run committed, checking that they are still the first."""
+        assert self._stored is not None
+        ids = self._stored.ids_of(known.position)
+        can_compare = len(ids) == done  # unless the user has deleted some
+        if known.has_changed and not can_compare:
+            raise _ChangedError
+        seen = 0
+        for batch in batches:
+            old = min(done - seen, len(batch))
+            if can_compare and self._stored.differing(ids[seen : seen + old], batch.images):
+                raise _ChangedError
+            seen += old
+            if seen == done:
+                yield from chain([batch.after(old)] if old < len(batch) else [], batches)
+                return
+        raise _ChangedError
+
+    def _account(self, name: str, path: str, findings: Findings) -> None:
+        self._report.notes.add(name, findings.notes)
+        self._report.left_out.add(name, findings.left_out)
+        self._report.skipped += [line if path == IN_MEMORY else f"{path}: {line}" for line in findings.skipped]
+
+    def _skip_or_stop(self, error: Exception) -> None:
+        is_mixed = isinstance(error, MixedModesError)
+        if self._options.skip_errors and not is_mixed:
+            self._report.skipped.append(str(error))
+            return
+        store = self._target.store
+        if not is_mixed or (store is not None and len(store)):  # an empty store leaves every --mode open
+            self._writer.commit()
+        lines = [str(error)]
+        if (store := self._target.store) is not None and not self._target.is_dry_run:
+            lines.append(f"{self._report.store} keeps its {counted(len(store), 'image')}; the same command resumes.")
+        if not is_mixed and (len(lines) > 1 or self._report.images or "--" not in lines[0]):
+            lines.append("Pass --skip-errors to carry on past such files.")
+        raise type(error)("\n".join(lines)) from error.__cause__
+
+    def _finish(self) -> Report:
+        self._writer.commit()
+        report, target = self._report, self._target
+        if not report.images and not report.earlier and not report.changed and not self._before:
+            reasons = [*report.skipped, *report.notes.lines(), *report.left_out.lines()]
+            raise NoImagesError("\n  ".join(["The sources hold no images that can be read" + ".:"[bool(reasons)], *reasons]))
+        report.total, report.form = self._before + report.images, self._writer.described()
+        if self._labels:
+            names = pa.array(self._names, pa.large_string())
+            apply_labels(self._labels, names, target, self._writer.unwritten or [], report, self._before)
+        return report
+
+
+def _lines(remarks: list[str]) -> str:
+    return printable("\n".join(" ".join(remark.splitlines()) for remark in remarks)) if remarks else ""
+
+
+def _counting(batches: Iterator[Batch], bar: Any) -> Iterator[Batch]:
+    for batch in batches:
+        bar.update(len(batch))
+        yield batch

@@ -1,0 +1,268 @@
+"""Each container, under a name that gives no hint of it."""
+
+import bz2
+import gzip
+import io
+import lzma
+import pickle
+import random
+import tarfile
+import tracemalloc
+import zipfile
+import zlib
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zarr
+
+from imagestore import ImageStoreError
+from imagestore._migrate import limits
+from imagestore._migrate.decode import decode_source
+from imagestore._migrate.model import Findings
+from imagestore._migrate.options import Options
+from imagestore._migrate.sources import find_sources
+from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, idx, pixels, run, write
+
+
+def saved(save):
+    buffer = io.BytesIO()
+    save(buffer)
+    return buffer.getvalue()
+
+
+def hdf5(datasets, **options):
+    def save(buffer):
+        with h5py.File(buffer, "w", **options) as file:
+            for name, values in datasets.items():
+                file[name] = values
+
+    return saved(save)
+
+
+def parquet(columns, **options):
+    return saved(lambda buffer: pq.write_table(pa.table(columns), buffer, **options))
+
+
+def tar(members):
+    def save(buffer):
+        with tarfile.open(fileobj=buffer, mode="w") as archive:
+            for name, data in members.items():
+                info = tarfile.TarInfo(name)
+                info.size = len(data)
+                archive.addfile(info, io.BytesIO(data))
+
+    return saved(save)
+
+
+def zip_(members):
+    def save(buffer):
+        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+
+    return saved(save)
+
+
+def object_array(items):
+    array = np.empty(len(items), object)
+    array[:] = items
+    return array
+
+
+PICKLE = pickle.dumps({"x": A, "y": Y})
+PNGS = {f"{number}.png": encode(image) for number, image in enumerate(A)}
+NESTED = pa.list_(pa.list_(pa.list_(pa.uint8())))
+CONTAINERS = {
+    "protocol 0": pickle.dumps(A, 0),
+    "gzip": gzip.compress(PICKLE),
+    "bz2": bz2.compress(PICKLE),
+    "xz": lzma.compress(PICKLE),
+    "zlib": zlib.compress(PICKLE),
+    "dumps": b"".join(pickle.dumps((image, 1)) for image in A),
+    "npy": saved(lambda f: np.save(f, A)),
+    "npy, Fortran order": saved(lambda f: np.save(f, np.asfortranarray(A))),
+    "npy of objects": saved(lambda f: np.save(f, object_array(list(A)))),
+    "npy of a dict": saved(lambda f: np.save(f, {"x": A, "y": Y})),
+    "npy of records": saved(
+        lambda f: np.save(f, np.array([*zip(A, Y, strict=True)], [("x", "u1", A.shape[1:]), ("y", "i4")]))
+    ),
+    "npy, saved twice": saved(lambda f: (np.save(f, A[:2]), np.save(f, A[2:]))),
+    "npz": saved(lambda f: np.savez_compressed(f, A, Y)),
+    "npz of images": saved(lambda f: np.savez(f, *A)),
+    "idx": gzip.compress(idx(A)),
+    "hdf5": hdf5({"deep/er/x": A, "deep/er/y": Y}),
+    "hdf5 with a user block": hdf5({"x": A}, userblock_size=512),
+    "hdf5, a dataset an image": hdf5({str(2 * number): image for number, image in enumerate(A)}),
+    "hdf5, a group a sample": hdf5({f"s{n}/{k}": v for n in range(6) for k, v in (("image", A[n]), ("label", n))}),
+    "hdf5, encoded": hdf5({"x": np.array(list(PNGS.values()), "S")}),
+    "parquet structs": parquet({"image": [{"bytes": v, "path": k} for k, v in PNGS.items()]}, row_group_size=4),
+    "parquet binary": parquet({"png": list(PNGS.values()), "y": Y}, row_group_size=5),
+    "parquet lists": parquet({"x": pa.array(A.tolist(), NESTED), "y": Y}, row_group_size=5),
+    "parquet tensors": parquet({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(A)}),
+    "tar": tar(PNGS),
+    "tar.gz": gzip.compress(tar(PNGS)),
+    "zip": zip_({"__MACOSX/._0.png": b"junk", "Thumbs.db": b"junk", **dict(reversed(PNGS.items()))}),
+    "pickles in a tar in a zip": zip_({"in.tar": tar({"a": pickle.dumps(A[:2]), "b": pickle.dumps(A[2:])})}),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_container(name, migrate, tmp_path):
+    path = write(tmp_path / "misleading.txt", CONTAINERS[name])
+    assert_holds(migrate(path), A)
+    assert run("verify", tmp_path / "store.zarr", "--against", path)[0] == 0
+    assert path.read_bytes() == CONTAINERS[name]
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_damage_gives_a_refusal_and_a_cut_never_fewer_images(name, tmp_path):
+    whole, rng = CONTAINERS[name], random.Random(name)
+    for trial in range(30):
+        data = bytearray(whole)
+        if is_cut := trial % 2:
+            del data[rng.randrange(len(data)) :]
+        else:
+            for _ in range(rng.randint(1, 4)):
+                data[rng.randrange(min(len(data), rng.choice([200, 10**6])))] = rng.randrange(256)
+        if not is_cut and name.startswith("hdf5"):
+            continue  # libhdf5 is not ours to fuzz, and may crash
+        (source,) = find_sources([write(tmp_path / "file", data)], store="none")()
+        try:
+            count = sum(map(len, decode_source(source, Options(), Findings())))
+        except ImageStoreError as error:
+            assert str(error).startswith(source.path)  # noqa: PT017
+        else:
+            assert count == len(A) or not is_cut
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_zarr_folders(version, migrate, tmp_path):
+    group = zarr.open_group(tmp_path / "in" / "group", mode="w", zarr_format=version)
+    group.create_array("x", data=A[:4], chunks=(3, 5, 5, 3))
+    group.create_array("y", data=np.array(Y[:4]))
+    zarr.create_array(tmp_path / "in" / "lone", data=A[4:], zarr_format=version)
+    for _ in range(2):
+        store = migrate(tmp_path / "in")
+    assert_holds(store, A)
+    assert column(store, "y") == [*Y[:4], None, None]
+
+
+def test_torch_and_joblib_files(migrate, tmp_path):
+    torch, joblib = pytest.importorskip("torch"), pytest.importorskip("joblib")
+    (tmp_path / "in").mkdir()
+    torch.save((torch.from_numpy(A[:2]), torch.tensor(Y[:2])), tmp_path / "in" / "1")
+    torch.save((torch.from_numpy(A[2:4]), Y[2:4]), tmp_path / "in" / "2", _use_new_zipfile_serialization=False)
+    joblib.dump((A[4:], Y[4:]), tmp_path / "in" / "3", compress=3)
+    store = migrate(tmp_path / "in")
+    assert_holds(store, A)
+    assert column(store, "label") == Y
+
+
+def test_parquet_with_ragged_lists_class_names_and_a_missing_image(migrate, tmp_path):
+    images = [A[0], A[1, :5], A[2, :, :7]]
+    rows = pa.array([images[0].tolist(), None, images[1].tolist(), images[2].tolist()], NESTED)
+    features = '{"info": {"features": {"label": {"names": ["cat", "dog"]}}}}'
+    table = pa.table({"x": rows, "label": [1, 1, -1, 0]}, metadata={"huggingface": features})
+    pq.write_table(table, tmp_path / "file")
+    with pytest.raises(ImageStoreError, match="image 1: is missing"):
+        migrate(tmp_path / "file")
+    store = migrate(tmp_path / "file", skip_errors=True)
+    assert_holds(store, images)
+    assert (column(store, "key"), column(store, "label_name")) == ([0, 2, 3], ["dog", None, "cat"])
+
+
+@pytest.mark.parametrize("pack", [zip_, lambda members: gzip.compress(tar(members))])
+def test_archives_give_classes_splits_and_sibling_labels(pack, migrate, tmp_path):
+    names = ["set/test/cat/1.png", "set/train/cat/1.png", "set/train/dog/1.png"]
+    store = migrate(write(tmp_path / "photos", pack({n: encode(a) for n, a in zip(names, A, strict=False)})))
+    assert column(store, "key") == names
+    assert (column(store, "label"), column(store, "split")) == (["cat", "cat", "dog"], ["test", "train", "train"])
+    members = {"m/t10k-images-idx3-ubyte": idx(A[..., 0]), "m/t10k-labels-idx1-ubyte": idx(np.array(Y))}
+    store = migrate(write(tmp_path / "mnist", pack(members)), "mnist.zarr")
+    assert_holds(store, A[..., 0])
+    assert column(store, "label") == Y
+
+
+@pytest.mark.parametrize("kind", ["npy", "npz", "idx", "hdf5", "parquet", "tar"])
+def test_large_sources_are_streamed(kind, tmp_path, monkeypatch):
+    for module in ("layouts.table", "containers.parquet"):
+        monkeypatch.setattr(f"imagestore._migrate.{module}.STREAMED_BYTES", 200_000)
+    images = pixels(400, 200, 200)
+    data = {
+        "npy": lambda: saved(lambda f: np.save(f, images)),
+        "npz": lambda: saved(lambda f: np.savez(f, x=images)),
+        "idx": lambda: idx(images),
+        "hdf5": lambda: hdf5({"x": images}),
+        "parquet": lambda: parquet({"x": [encode(image, "BMP") for image in images]}),
+        "tar": lambda: tar({f"{n}.bmp": encode(image, "BMP") for n, image in enumerate(images)}),
+    }[kind]()
+    (source,) = find_sources([write(tmp_path / "file", data)], store="none")()
+    done = 0
+    tracemalloc.start()
+    try:
+        for batch in decode_source(source, Options(), Findings()):
+            assert np.array_equal(batch.images, images[done : done + len(batch)])
+            done += len(batch)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert done == len(images)
+    assert peak < images.nbytes * (0.5 if kind != "parquet" else 1.5)  # Parquet is read a page at a time
+
+
+REFUSALS = {
+    "empty": (b"", "is empty"),
+    "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+    "text": (b"name,label\na.png,1\n", "text file"),
+    "web page": (b"<!DOCTYPE html><title>404</title>", "failed download"),
+    "unknown": (bytes(range(1, 200)), "no format"),
+    "cut pickle": (PICKLE[:-20], "truncated"),
+    "cut gzip": (CONTAINERS["gzip"][:-4], "truncated"),
+    "cut npy": (CONTAINERS["npy"][:-1], "truncated"),
+    "cut hdf5": (CONTAINERS["hdf5"][:3000], "truncated"),
+    "cut png": (PNGS["0.png"][:-30], "truncated"),
+    "tar cut between members": (CONTAINERS["tar"][:1024], "truncated"),
+    "labels": (pickle.dumps(Y), "no images.*list of 6"),
+    "table": (parquet({"price": [1.5], "town": ["Ely"]}), "no images.*'price', 'town'"),
+    "paths": (parquet({"image": pa.array([{"path": "a"}], pa.struct({"bytes": pa.binary(), "path": pa.string()}))}), "only paths"),
+    "bad member": (zip_({**PNGS, "notes.txt": b"hello"}), "notes.txt: is a text file"),
+    "nested": (zip_({"a": zip_({"b": zip_({"c": zip_({"d": zip_(PNGS)})})})}), "more than 4 deep"),
+    "huge header": (b"\0\0\x08\x03" + b"\xff" * 12 + bytes(99), "truncated"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_a_refusal_names_the_file_and_the_cause(name, migrate, tmp_path):
+    data, cause = REFUSALS[name]
+    with pytest.raises(ImageStoreError, match=f"file.pkl: .*{cause}"):
+        migrate(write(tmp_path / "file.pkl", data))
+    assert not (tmp_path / "store.zarr").exists()
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, zlib.compress, lambda data: zip_({"a": data})])
+def test_the_limit_on_expanded_size(pack, migrate, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "_ALWAYS_ALLOWED", 1 << 20)
+    path = write(tmp_path / "bomb", pack(pickle.dumps(np.zeros((8, 1000, 500), "u1"))))
+    with pytest.raises(ImageStoreError, match=r"expands to more than.*--trust"):
+        migrate(path)
+    assert len(migrate(path, trust=True)) == 8
+
+
+def test_hdf5_values_in_other_files_are_not_read_as_zeros(migrate, tmp_path):
+    layout = h5py.VirtualLayout(A.shape, A.dtype)
+    layout[:] = h5py.VirtualSource("gone.h5", "x", A.shape)
+    with h5py.File(tmp_path / "virtual.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    with pytest.raises(ImageStoreError, match="other files"):
+        migrate(tmp_path / "virtual.h5")
+
+
+def test_decoding_needs_no_store_and_pickles(tmp_path):
+    (source,) = find_sources([dump(tmp_path / "file", {"x": A, "y": Y})], store="none")()
+    decode, *arguments = pickle.loads(pickle.dumps((decode_source, source, Options(), Findings())))
+    (batch,) = pickle.loads(pickle.dumps(list(decode(*arguments))))
+    assert np.array_equal(batch.images, A)
+    assert batch.columns == {"y": Y}

@@ -1,0 +1,113 @@
+"""Labels from a sibling file or a CSV."""
+
+import random
+
+import numpy as np
+import pytest
+
+from imagestore import ImageStoreError
+from imagestore._migrate.labels.spreadsheet import read_rows
+from tests.migrate.helpers import A, Y, column, dump, encode, idx, run, write
+
+CLEAN = "file,label,weight\n2.png,Möwe,2.5\n1.png,cat,0.5\n03.png,dog,\n"
+CSVS = {
+    "clean": CLEAN.encode(),
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": CLEAN.replace("\n", "\r").encode(),
+    "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "european": CLEAN.replace(",", ";").replace(".5", ",5").encode("cp1252"),
+    "declared": ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
+    "blank rows": ("\n,,\n" + CLEAN.replace("\n", "\n\n,,\n")).encode(),
+    "blank columns": CLEAN.replace("\n", ",,\n").encode(),
+    "title": ("Birds of 2020,,\n\n" + CLEAN).encode(),
+    "spaces": CLEAN.replace(",", " , ").encode(),
+    "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()).encode(),
+    "stems": CLEAN.replace("03.png", "3").replace(".png", "").encode(),
+    "windows paths": CLEAN.replace("\n2", "\nC:\\in\\2").replace("\n1", "\n.\\1").encode(),
+    "repeated row": (CLEAN + "1.png,cat,0.5\n").encode(),
+}
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for name, image in zip(["1.png", "2.png", "03.png"], A, strict=False):
+        write(tmp_path / "in" / name, encode(image))
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize("name", CSVS)
+def test_a_csv_as_spreadsheets_save_it_reads_like_a_clean_one(name, photos, migrate):
+    store = migrate(photos, labels=write(photos / "labels.csv", CSVS[name]))
+    assert store.index.column_names == ["id", "source", "key", "label", "weight"]
+    assert (column(store, "label"), column(store, "weight")) == (["cat", "Möwe", "dog"], [0.5, 2.5, None])
+
+
+@pytest.mark.parametrize("text", ["2.png,7\n03.png,8\n1.png,6\n", "2.png 7\n03.png 8\n1.png 6", "6\n7\n8", "label\n6\n7\n8"])
+def test_without_a_header_or_without_names(text, photos, migrate, tmp_path):
+    assert column(migrate(photos, labels=write(tmp_path / "l.txt", text.encode())), "label") == [6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("label\n1\n2\n", "2 labels for 3 images"),
+        ("6\n7\n8\n9\n", "4 labels for 3 images"),
+        ("file,label\na.png,1\nb.png,2\nc.png,3\n", "no image has that name"),
+        ("file,label\n1.png,1\n1.png,2\n", "two different rows for 1.png"),
+        ("file,label\n1.png,a\n2.png,b,c\n03.png,d\n", "line 3"),
+        ('file,label\n1.png,"a\n2.png,b\n', "never closed"),
+        ("file;n\n1.png;1,234\n", "decimal or a thousand"),
+    ],
+)
+def test_labels_that_do_not_line_up_are_refused(text, message, photos, migrate, tmp_path):
+    with pytest.raises(ImageStoreError, match=f"l.csv: .*{message}"):
+        migrate(photos, labels=write(tmp_path / "l.csv", text.encode()))
+    assert column(migrate(photos, labels=[4, 5, 6]), "label") == [4, 5, 6]
+
+
+def test_rows_and_images_without_a_partner_are_reported(photos, tmp_path):
+    labels = write(photos / "labels.csv", b"file,label\n1.png,007\n9.png,8\n")
+    _, output = run("migrate", photos, tmp_path / "store", "--labels", labels)
+    assert "no row for 2 images" in output
+    assert "1 row naming no migrated image" in output
+    assert run("verify", tmp_path / "store", "--against", photos)[0] == 0
+
+
+def test_a_bare_file_name_does_not_label_twins_in_other_folders(migrate, tmp_path):
+    for name in ["a/1.png", "b/1.png"]:
+        write(tmp_path / "in" / name, encode(A[0]))
+    with pytest.raises(ImageStoreError, match="no image has that name"):
+        migrate(tmp_path / "in", labels=write(tmp_path / "l.csv", b"file,label\n1.png,5\n"))
+    store = migrate(tmp_path / "in", labels=write(tmp_path / "l.csv", b"file,label\nx/b/1.png,5\nx/a/1.png,4\n"))
+    assert (column(store, "label"), column(store, "folder")) == ([4, 5], ["a", "b"])
+
+
+def test_labels_by_key_and_in_order_across_files_and_runs(migrate, tmp_path):
+    files = [dump(tmp_path / "1.pkl", {7: A[0], 5: A[1]}), dump(tmp_path / "2.pkl", {6: A[2]})]
+    by_key = write(tmp_path / "l.csv", b"id,grade\n5,a\n6,b\n7,c\n")
+    assert column(migrate(files, labels=by_key), "grade") == ["c", "a", "b"]
+    np.save(tmp_path / "l.npy", [30, 10, 20])
+    assert column(migrate(files, labels=tmp_path / "l.npy"), "label") == [30, 10, 20]
+
+
+@pytest.mark.parametrize("names", [("X.pickle", "y.pickle"), ("train_images.bin", "train_labels.bin")])
+def test_siblings_pair_up_by_name(names, migrate, tmp_path, caplog):
+    dump(tmp_path / "in" / names[0], A)
+    write(tmp_path / "in" / names[1], idx(np.array(Y)))
+    assert column(migrate(tmp_path / "in"), "label") == Y
+    dump(tmp_path / "in" / names[1], Y[:5])
+    assert "label" not in migrate(tmp_path / "in", "short").index.column_names
+    assert "5 labels do not line up with 6 images" in caplog.text
+
+
+def test_fuzzed_csv_gives_even_rows_or_a_refusal():
+    rng = random.Random(0)
+    for _ in range(1500):
+        data = bytearray(rng.choice(list(CSVS.values())))
+        for _ in range(rng.randint(1, 6)):
+            data[rng.randrange(len(data))] = rng.choice(b'",;\t\r\n\0\xff\x81 #1')
+        try:
+            rows = read_rows(bytes(data[: rng.randint(0, 2 * len(data))]))
+        except ImageStoreError:
+            continue
+        assert len(set(map(len, rows))) == 1

@@ -1,0 +1,153 @@
+"""Image files: depth, orientation, modes and thumbnails."""
+
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image, ImageOps
+
+from imagestore import ImageStoreError
+from tests.migrate.helpers import A, assert_holds, column, encode, pixels, png, run, write
+
+RGB, GREY = A[0], A[0, ..., 0]
+
+
+def tiff(*pages, **options):
+    buffer = io.BytesIO()
+    with tifffile.TiffWriter(buffer) as file:
+        for page in pages:
+            file.write(page, **options)
+    return buffer.getvalue()
+
+
+def wide_png(image):
+    colour_type = {(): 0, (2,): 4, (3,): 2, (4,): 6}[image.shape[2:]]
+    return png([row.astype(">u2").tobytes() for row in image], image.shape[1], 16, colour_type)
+
+
+PALETTE = Image.fromarray(RGB).quantize(16)
+CMYK = Image.fromarray(RGB).convert("CMYK")
+WIDE = {channels: pixels(5, 7, *channels, dtype="u2") for channels in [(), (2,), (3,), (4,)]}
+FILES = {
+    "png": (encode(RGB), [RGB]),
+    "bmp": (encode(RGB, "BMP"), [RGB]),
+    "webp": (encode(RGB, "WEBP", lossless=True), [RGB]),
+    "palette png": (encode(PALETTE), [np.asarray(PALETTE.convert("RGB"))]),
+    "palette tiff": (encode(PALETTE, "TIFF"), [np.asarray(PALETTE.convert("RGB"))]),
+    "gif": (
+        encode(PALETTE, "GIF", save_all=True, append_images=[PALETTE.rotate(180)]),
+        [np.asarray(frame.convert("RGB")) for frame in (PALETTE, PALETTE.rotate(180))],
+    ),
+    "cmyk tiff": (encode(CMYK, "TIFF"), [RGB]),
+    "1-bit png": (encode(GREY > 99), [(GREY > 99).astype("u1")]),
+    "2-bit png": (png([b"\x1b"], 4, 2, 0), [np.array([[0, 1, 2, 3]], "u1")]),
+    **{f"16-bit png {channels}": (wide_png(image), [image]) for channels, image in WIDE.items()},
+    "16-bit tiff": (tiff(WIDE[3,], compression="zlib"), [WIDE[3,]]),
+    "planar tiff": (tiff(WIDE[3,].transpose(2, 0, 1), photometric="rgb", planarconfig="separate"), [WIDE[3,]]),
+    "pages": (tiff(GREY.astype("i2") - 99, GREY[:4].astype("i2")), [GREY.astype("i2") - 99, GREY[:4].astype("i2")]),
+    "16-bit ppm": (b"P6 7 5 65535\n" + WIDE[3,].astype(">u2").tobytes(), [WIDE[3,]]),
+    "plain pgm": (b"P2\n# hi\n2 2\n1000\n0 7\n999 1000\n", [np.array([[0, 7], [999, 1000]], "u2")]),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_file(name, migrate, tmp_path):
+    data, images = FILES[name]
+    assert_holds(migrate(write(tmp_path / "file.jpg", data)), images)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_cut_file_is_refused_or_whole(name, migrate, tmp_path):
+    data, images = FILES[name]
+    for length in (len(data) // 3, len(data) * 2 // 3, len(data) - 14):
+        try:
+            store = migrate(write(tmp_path / "file", data[:length]), f"{length}.zarr")
+        except ImageStoreError:
+            continue
+        assert_holds(store, images)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+def test_exif_orientation(format, migrate, tmp_path):
+    expected = []
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        path = write(tmp_path / "in" / f"{orientation}", encode(RGB, format, exif=exif))
+        with Image.open(io.BytesIO(path.read_bytes())) as image:
+            expected.append(np.asarray(ImageOps.exif_transpose(image)))
+    assert expected[5].shape == (12, 10, 3)
+    assert_holds(migrate(tmp_path / "in"), expected)
+
+
+def test_without_imagecodecs_lzw_is_exact_or_names_the_extra(tmp_path):
+    pytest.importorskip("imagecodecs")
+    write(tmp_path / "grey", tiff(WIDE[()], compression="lzw"))
+    write(tmp_path / "rgb", tiff(WIDE[3,], compression="lzw"))
+    script = (
+        "import sys; sys.modules['imagecodecs'] = None; import imagestore;"
+        f"print(imagestore.migrate({str(tmp_path / 'grey')!r}, {str(tmp_path / 'a')!r})[0].tolist());"
+        f"imagestore.migrate({str(tmp_path / 'rgb')!r}, {str(tmp_path / 'b')!r})"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout.strip() == str(WIDE[()].tolist())
+    assert "imagestore[codecs]" in result.stderr
+
+
+def test_class_folders(migrate, tmp_path):
+    for name in ["train/dog/10.png", "train/dog/2.png", "train/cat/1.png", "val/7/1.png"]:
+        write(tmp_path / "in" / name, encode(RGB))
+    for name in [".DS_Store", "train/Thumbs.db", "train/dog/._2.png", ".git/config"]:
+        write(tmp_path / "in" / name, b"\0clutter")
+    store = migrate(tmp_path / "in", ids="keys")
+    assert store.ids.tolist() == ["train/cat/1.png", "train/dog/2.png", "train/dog/10.png", "val/7/1.png"]
+    assert column(store, "label") == ["cat", "dog", "dog", "7"]
+    assert column(store, "split") == ["train"] * 3 + ["val"]
+    assert column(migrate([tmp_path / "in/train/dog", tmp_path / "in/val/7"], "two"), "label") == ["dog", "dog", "7"]
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA"])
+def test_mixed_modes_stop_until_a_mode_is_given(mode, migrate, tmp_path):
+    images = [Image.fromarray(image) for image in (GREY, RGB, pixels(10, 12, 4), pixels(10, 12, 2), GREY > 9)]
+    for number, image in enumerate(images):
+        write(tmp_path / "in" / f"{number}.png", encode(image))
+    with pytest.raises(ImageStoreError, match=r"1.png.*RGB.* L\b.*--mode"):
+        migrate(tmp_path / "in", skip_errors=True)
+    assert_holds(migrate(tmp_path / "in", mode=mode), [np.asarray(image.convert(mode)) for image in images])
+
+
+def test_a_mode_cuts_bits_only_when_it_says_so(migrate, tmp_path):
+    write(tmp_path / "in" / "1.png", encode(RGB))
+    write(tmp_path / "in" / "2.png", wide_png(WIDE[3,]))
+    with pytest.raises(ImageStoreError, match="--mode RGB16"):
+        migrate(tmp_path / "in", mode="RGB")
+    assert_holds(migrate(tmp_path / "in", "16", mode="RGB16"), [RGB.astype("u2") * 257, WIDE[3,]])
+    assert_holds(migrate(tmp_path / "in", "8", mode="RGB8"), [RGB, np.rint(WIDE[3,] / 257).astype("u1")])
+
+
+def test_lost_transparency_is_reported(migrate, tmp_path, caplog):
+    path = write(tmp_path / "file.png", encode(PALETTE, transparency=0))
+    assert_holds(migrate(path), [np.asarray(PALETTE.convert("RGB"))])
+    assert "--mode RGBA" in caplog.text
+    assert np.array_equal(migrate(path, "alpha", mode="RGBA")[0][..., 3] == 0, np.asarray(PALETTE) == 0)
+
+
+def test_thumbnails(migrate, tmp_path):
+    large, small = pixels(40, 100, 3), pixels(8, 6, 3)
+    write(tmp_path / "in" / "1.png", encode(large))
+    write(tmp_path / "in" / "2.png", encode(small))
+    shrunk = np.asarray(Image.fromarray(large).resize((20, 8), Image.Resampling.LANCZOS))
+    assert_holds(migrate(tmp_path / "in", max_side=20), [shrunk, small])
+    assert run("verify", tmp_path / "store.zarr", "--against", tmp_path / "in")[0] == 0
+    assert migrate(tmp_path / "in", "exact", resize="8x20").shape == (8, 20, 3)
+    ramp = np.tile(np.arange(0, 64000, 1000, dtype="u2"), (2, 16, 1))
+    halved = migrate(ramp, "deep", resize=(8, 32))[0]
+    assert (halved.dtype, halved[3, 10]) == (np.uint16, 20500)
+
+
+def test_a_pixel_bomb_is_refused_from_its_header(migrate, tmp_path):
+    with pytest.raises(ImageStoreError, match="40,000 x 40,000 pixels"):
+        migrate(write(tmp_path / "bomb.png", png([bytes(40000)], 40000, 8, 0, height=40000)))
