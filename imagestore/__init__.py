@@ -8,6 +8,7 @@ Example:
 
 from imagestore._errors import DamagedStoreError, ImageStoreError
 from imagestore._layout import Field
+from imagestore._migrate import migrate
 from imagestore._region import Region
 from imagestore._store import ImageStore
 
@@ -17,4 +18,5 @@ __all__ = [
     "ImageStore",
     "ImageStoreError",
     "Region",
+    "migrate",
 ]

@@ -7,6 +7,8 @@ import warnings
 import click
 
 from imagestore._cli.info import info
+from imagestore._cli.migrate import migrate
+from imagestore._cli.verify import verify
 from imagestore._errors import ImageStoreError
 
 
@@ -23,6 +25,8 @@ def commands() -> None:
 
 
 commands.add_command(info)
+commands.add_command(migrate)
+commands.add_command(verify)
 
 
 def main() -> None:

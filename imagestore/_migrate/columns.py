@@ -45,8 +45,16 @@ def rows_of(column: Column, rows: slice | list[int]) -> Column:
         if len(part) == len(rows):
             return part
         picks = [row - first for row in rows]
-        return [part[pick] for pick in picks] if isinstance(part, list) else part.take(picks, *[0] * _is_numpy(part))
+        return (
+            [part[pick] for pick in picks]
+            if isinstance(part, list)
+            else part[picks]
+            if _is_numpy(part)
+            else part.take(picks)
+        )
     part = column[rows]
+    if isinstance(part, range):
+        return np.arange(part.start, part.stop)
     if isinstance(part, pa.Array):
         return part if _is_storable(part.type) else [_cell(value) for value in part.to_pylist()]
     if _is_numpy(part) and part.dtype.kind in "biuf" and part.ndim <= 2:

@@ -121,7 +121,7 @@ def _compare(known: Known, decoded: Decoded, stored: StoredImages, result: Compa
     return count
 
 
-def _note_unseen(record: Record, given: list[str | os.PathLike[str]], result: Comparison) -> None:
+def _note_unseen(record: Record, given: Sequence[str | os.PathLike[str]], result: Comparison) -> None:
     folders = tuple(printable(os.path.join(os.path.realpath(path), "")) for path in given if os.path.isdir(path))
     unseen = np.flatnonzero(~record.is_matched)
     for start in range(0, len(unseen), 4096):

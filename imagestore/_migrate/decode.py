@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import chain, islice
-from typing import IO
-
-import numpy as np
+from typing import BinaryIO
 
 from imagestore._errors import ImageStoreError, SourceError
 from imagestore._manifest import MANIFEST
@@ -21,7 +19,7 @@ from imagestore._migrate.containers.groups import read_zarr
 from imagestore._migrate.fingerprint import checksum_of, checksum_of_bytes
 from imagestore._migrate.layouts import Table, batches_of, tables_in
 from imagestore._migrate.layouts.table import finished, wants_alpha
-from imagestore._migrate.model import Batch, Findings, NoImagesError, Source, blamed
+from imagestore._migrate.model import Batch, Findings, LazyArray, NoImagesError, Source, blamed
 from imagestore._migrate.options import Options
 from imagestore._migrate.pictures import read_pictures
 
@@ -156,6 +154,8 @@ class _Decoder:
             self._is_accounted_for = True
             return
         for table in tables:
+            if place.limit and isinstance(table.images, LazyArray) and table.images.nbytes > place.limit:
+                raise limits.expands_too_far(place.limit, "is truncated, or ")
             if table.is_lone:
                 self._describe(table, place)
             else:
@@ -165,12 +165,12 @@ class _Decoder:
                 if (split := names.split_of(self._folders(place))) and "split" not in table.columns:
                     table.add("split", [split] * len(table))
             if table.keys is None:
-                table.keys = np.arange(self._position, self._position + len(table))
+                table.keys = range(self._position, self._position + len(table))
             self._position += len(table)
             self._is_accounted_for |= len(table) > 0
             yield from batches_of(table, self._options, self._findings)
 
-    def _frames(self, stream: IO[bytes], place: Place) -> Iterator[Batch]:
+    def _frames(self, stream: BinaryIO, place: Place) -> Iterator[Batch]:
         self._is_accounted_for = True
         size = 0
         for frame, decoded in enumerate(read_pictures(stream, keep_alpha=wants_alpha(self._options))):

@@ -16,9 +16,9 @@ def expanded_limit(stored_bytes: int) -> int:
     return max(_ALWAYS_ALLOWED, _MAX_RATIO * stored_bytes)
 
 
-def expands_too_far(limit: int) -> SourceError:
+def expands_too_far(limit: int, otherwise: str = "") -> SourceError:
     return SourceError(
-        f"expands to more than {limit / 1e9:,.1f} GB, over {_MAX_RATIO} times its size. "
+        f"{otherwise}expands to more than {limit / 1e9:,.1f} GB, over {_MAX_RATIO} times its size. "
         "Unpack it first, or pass --trust if you made it."
     )
 

@@ -40,7 +40,10 @@ class Remarks:
 
 def section(title: str, lines: list[str]) -> list[str]:
     """Text from files is escaped, so that it cannot steer the terminal."""
-    shown = [line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines]
+    shown = [
+        line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+        for line in lines
+    ]
     return [f"{title}:", *(f"  {line}" for line in shown)] if lines else []
 
 
@@ -87,11 +90,15 @@ class Report:
             lines.append(f"The store {holds} {counted(self.total, 'image')}: {self.form}.")
             lines += section("Columns", [", ".join(self.columns)])
         if self.is_dry_run:
-            lines.append(f"Size on disk: about {human_bytes(self.disk_bytes)}{' before compression' * self.is_compressed}.")
+            lines.append(
+                f"Size on disk: about {human_bytes(self.disk_bytes)}{' before compression' * self.is_compressed}."
+            )
         lines += section("How the sources were read", self.notes.lines())
         lines += self.omissions()
         if not self.is_complete:
-            lines.append(f"NOT everything {'would be' if self.is_dry_run else 'was'} taken: keep the files named above.")
+            lines.append(
+                f"NOT everything {'would be' if self.is_dry_run else 'was'} taken: keep the files named above."
+            )
         elif not self.is_dry_run:
             lines.append("Everything was taken. Before you delete the sources, compare every pixel:")
             lines.append(f"  imagestore verify {self.store} --against SOURCE...")

@@ -36,12 +36,16 @@ def migrate_files(
         return _Run(target, options, labels, shown, is_resumable=True).files(walk)
 
 
-def migrate_objects(objects: Iterable[object], target: Target, options: Options, labels: Labels | None, shown: str) -> Report:
+def migrate_objects(
+    objects: Iterable[object], target: Target, options: Options, labels: Labels | None, shown: str
+) -> Report:
     return _Run(target, options, labels, shown, is_resumable=False).objects(objects)
 
 
 class _Run:
-    def __init__(self, target: Target, options: Options, labels: Labels | None, shown: str, *, is_resumable: bool) -> None:
+    def __init__(
+        self, target: Target, options: Options, labels: Labels | None, shown: str, *, is_resumable: bool
+    ) -> None:
         if earlier := migration_of(target.store).get("options"):
             options = options.following(Options.from_json(earlier))
         self._target, self._options, self._labels = target, options, labels
@@ -99,7 +103,9 @@ class _Run:
             return True
         report.earlier += 1
         if entry.left_out or entry.skipped:
-            self._account(source.name, source.path, Findings([], entry.left_out.splitlines(), entry.skipped.splitlines()))
+            self._account(
+                source.name, source.path, Findings([], entry.left_out.splitlines(), entry.skipped.splitlines())
+            )
         path = printable(source.path)
         if source.mtime_ns != entry.mtime_ns if path == entry.path else not os.path.lexists(entry.path):
             # Touched or moved: the next run should not have to read it again to know it.
@@ -168,7 +174,9 @@ class _Run:
         report, target = self._report, self._target
         if not report.images and not report.earlier and not report.changed and not self._before:
             reasons = [*report.skipped, *report.notes.lines(), *report.left_out.lines()]
-            raise NoImagesError("\n  ".join(["The sources hold no images that can be read" + ".:"[bool(reasons)], *reasons]))
+            raise NoImagesError(
+                "\n  ".join(["The sources hold no images that can be read" + ".:"[bool(reasons)], *reasons])
+            )
         report.total, report.form = self._before + report.images, self._writer.described()
         if self._labels:
             names = pa.array(self._names, pa.large_string())

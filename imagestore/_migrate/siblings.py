@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 from imagestore._errors import SourceError
 from imagestore._migrate import columns, names
@@ -15,7 +15,7 @@ from imagestore._migrate.options import Options
 _CLASS_NAMES = {"label_names": "labels", "fine_label_names": "fine_labels", "coarse_label_names": "coarse_labels"}
 
 
-def read_label_columns(stream: IO[bytes], *, trust: bool) -> dict[str, Column]:
+def read_label_columns(stream: BinaryIO, *, trust: bool) -> dict[str, Column]:
     """The columns in any container: one list or array, or a dict or table of them."""
     return label_columns(document.value for document in documents(stream, Place(Findings(), trust)))
 

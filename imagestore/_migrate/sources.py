@@ -30,11 +30,13 @@ def find_sources(
         raise BadValueError("There are no sources to migrate: name at least one file, folder or pattern.")
     store = os.path.realpath(store)
     named = []
-    for argument in map(os.fspath, given):
+    for argument in [os.fspath(path) for path in given]:
         paths, base = _expanded(argument)
         outside = [path for path in paths if not _within(path, store)]
         if not outside:
-            raise BadValueError(f"{argument} is the store itself, or lies inside it; it cannot be a source too.")
+            raise BadValueError(
+                f"{argument} is the store itself, or lies inside it. The last argument is the store to write."
+            )
         named += [_Named(path, base) for path in outside]
     named = _ordered(named)
     try:

@@ -62,7 +62,7 @@ class Target:
 
     @property
     def _backend(self) -> str:
-        return backend_for(self.path, self._asked["backend"])  # type: ignore[arg-type]
+        return backend_for(self.path, self._asked["backend"])
 
     @property
     def field(self) -> FieldEntry | None:

@@ -227,7 +227,10 @@ REFUSALS = {
     "tar cut between members": (CONTAINERS["tar"][:1024], "truncated"),
     "labels": (pickle.dumps(Y), "no images.*list of 6"),
     "table": (parquet({"price": [1.5], "town": ["Ely"]}), "no images.*'price', 'town'"),
-    "paths": (parquet({"image": pa.array([{"path": "a"}], pa.struct({"bytes": pa.binary(), "path": pa.string()}))}), "only paths"),
+    "paths": (
+        parquet({"image": pa.array([{"path": "a"}], pa.struct({"bytes": pa.binary(), "path": pa.string()}))}),
+        "only paths",
+    ),
     "bad member": (zip_({**PNGS, "notes.txt": b"hello"}), "notes.txt: is a text file"),
     "nested": (zip_({"a": zip_({"b": zip_({"c": zip_({"d": zip_(PNGS)})})})}), "more than 4 deep"),
     "huge header": (b"\0\0\x08\x03" + b"\xff" * 12 + bytes(99), "truncated"),

@@ -42,7 +42,9 @@ def test_a_csv_as_spreadsheets_save_it_reads_like_a_clean_one(name, photos, migr
     assert (column(store, "label"), column(store, "weight")) == (["cat", "Möwe", "dog"], [0.5, 2.5, None])
 
 
-@pytest.mark.parametrize("text", ["2.png,7\n03.png,8\n1.png,6\n", "2.png 7\n03.png 8\n1.png 6", "6\n7\n8", "label\n6\n7\n8"])
+@pytest.mark.parametrize(
+    "text", ["2.png,7\n03.png,8\n1.png,6\n", "2.png 7\n03.png 8\n1.png 6", "6\n7\n8", "label\n6\n7\n8"]
+)
 def test_without_a_header_or_without_names(text, photos, migrate, tmp_path):
     assert column(migrate(photos, labels=write(tmp_path / "l.txt", text.encode())), "label") == [6, 7, 8]
 

@@ -148,7 +148,7 @@ def test_a_store_inside_the_sources_is_no_source(batches, migrate):
 def test_a_forgotten_store_argument_harms_no_source(batches, migrate):
     before = {path: path.read_bytes() for path in batches.iterdir()}
     for store in ("in/batch_2.pkl", "in"):
-        with pytest.raises(ImageStoreError, match="not a store"):
+        with pytest.raises(ImageStoreError, match="The last argument is the store"):
             migrate(batches / "batch_1.pkl", store)
     assert {path: path.read_bytes() for path in batches.iterdir()} == before
 
@@ -219,7 +219,10 @@ def test_verify_finds_each_kind_of_difference(batches, migrate, tmp_path):
         "1.pkl: gave 4 images; the store has 3",
         "2.pkl: differs in 1 image (id 7)",
     ]
-    assert [os.path.basename(path) for path in result.missing + result.never_migrated] == ["batch_10.pkl", "batch_11.pkl"]
+    assert [os.path.basename(path) for path in result.missing + result.never_migrated] == [
+        "batch_10.pkl",
+        "batch_11.pkl",
+    ]
     assert run("verify", tmp_path / "store.zarr", "--against", batches)[0] == 1
 
 

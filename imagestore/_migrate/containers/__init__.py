@@ -7,14 +7,14 @@ import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import IO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from imagestore._errors import ImageStoreError, SourceError
 from imagestore._migrate import limits
 from imagestore._migrate.containers import arrays, groups, streams
 from imagestore._migrate.containers.archives import Archive, Tar, Zip, is_tar
 from imagestore._migrate.containers.parquet import read_parquet
-from imagestore._migrate.model import Findings, blamed
+from imagestore._migrate.model import Findings, LazyArray, blamed
 from imagestore._migrate.pickles import is_torch_zip, load_pickles, load_torch_zip, looks_like_pickle
 from imagestore._migrate.pictures import image_format
 
@@ -35,7 +35,7 @@ _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a\x80-\xff]")
 class ImageFile(NamedTuple):
     """An encoded image, not yet decoded."""
 
-    stream: IO[bytes]
+    stream: BinaryIO
 
 
 @dataclass(slots=True)
@@ -68,7 +68,7 @@ class Document(NamedTuple):
     place: Place
 
 
-def documents(stream: IO[bytes], place: Place) -> Iterator[Document]:
+def documents(stream: BinaryIO, place: Place) -> Iterator[Document]:
     """Each dump, array, image or run of table rows in the stream, through any wrappers and archives."""
     if place.depth > limits.MAX_CONTAINER_DEPTH:
         raise SourceError(f"nests archives more than {limits.MAX_CONTAINER_DEPTH} deep. Unpack it first.")
@@ -101,7 +101,7 @@ def documents(stream: IO[bytes], place: Place) -> Iterator[Document]:
         del value  # or two dumps would be in memory while the next one loads
 
 
-def _plain(stream: IO[bytes], head: bytes, place: Place) -> Iterator[object]:
+def _plain(stream: BinaryIO, head: bytes, place: Place) -> Iterator[object]:
     if head.startswith(_NPY):
         return _npy_arrays(stream, place)
     if groups.is_hdf5(head):
@@ -141,11 +141,11 @@ def _utf8(data: bytes) -> str:
     return data.decode("utf-8", "replace")
 
 
-def _npy_arrays(stream: IO[bytes], place: Place) -> Iterator[object]:
+def _npy_arrays(stream: BinaryIO, place: Place) -> Iterator[object]:
     """`np.save` called again on an open file puts another array after the first."""
     while True:
         array = arrays.read_npy(lambda: stream, trust=place.trust)
-        end = stream.tell() + (array.nbytes if isinstance(array, arrays.LazyArray) else 0)
+        end = stream.tell() + (array.nbytes if isinstance(array, LazyArray) else 0)
         yield array
         stream.seek(end)
         following = stream.read(len(_NPY))
@@ -156,7 +156,7 @@ def _npy_arrays(stream: IO[bytes], place: Place) -> Iterator[object]:
         stream.seek(end)
 
 
-def _zip(stream: IO[bytes], place: Place) -> Iterator[Document]:
+def _zip(stream: BinaryIO, place: Place) -> Iterator[Document]:
     with zipfile.ZipFile(stream) as file:
         if place.limit and sum(member.file_size for member in file.infolist()) > place.limit:
             raise limits.expands_too_far(place.limit)

@@ -5,7 +5,7 @@ import tarfile
 import zipfile
 from collections.abc import Iterator
 from functools import cached_property
-from typing import IO, Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from imagestore._errors import SourceError
 from imagestore._migrate.names import is_clutter, natural
@@ -14,7 +14,7 @@ _IN_MEMORY = 16 << 20  # members up to this size are read out whole, so that the
 
 
 class Archive(Protocol):
-    def members(self) -> Iterator[tuple[str, IO[bytes] | str]]:
+    def members(self) -> Iterator[tuple[str, BinaryIO | str]]:
         """Each file's name, and its content or the reason why there is none."""
 
     def has(self, name: str) -> bool: ...
@@ -32,9 +32,9 @@ class Zip:
         self._archive = archive
         self.files = [m for m in archive.infolist() if not m.is_dir() and not _hidden(m.filename)]
 
-    def members(self) -> Iterator[tuple[str, IO[bytes] | str]]:
+    def members(self) -> Iterator[tuple[str, BinaryIO | str]]:
         for member in sorted(self.files, key=lambda m: [natural(part) for part in m.filename.split("/")]):
-            content: IO[bytes] | str
+            content: Any
             try:
                 content = self._archive.open(member)
                 if member.file_size <= _IN_MEMORY:
@@ -51,10 +51,10 @@ class Zip:
 
 
 class Tar:
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
 
-    def members(self) -> Iterator[tuple[str, IO[bytes] | str]]:
+    def members(self) -> Iterator[tuple[str, BinaryIO | str]]:
         for archive, name, member in self._headers():
             if not member.isfile():
                 yield name, "is a link or a device. Unpack the archive and migrate the folder."

@@ -6,7 +6,7 @@ import struct
 import zipfile
 from collections.abc import Callable
 from functools import lru_cache
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -24,13 +24,13 @@ def is_idx(head: bytes) -> bool:
     return len(head) >= 8 and head[:2] == b"\0\0" and head[2] in _IDX_DTYPES and 1 <= head[3] <= 4
 
 
-def read_idx(stream: IO[bytes]) -> LazyArray:
+def read_idx(stream: BinaryIO) -> LazyArray:
     _, _, code, axes = stream.read(4)
     shape = struct.unpack(f">{axes}I", stream.read(4 * axes))
     return _lazy(lambda: stream, stream.tell(), shape, np.dtype(_IDX_DTYPES[code]))
 
 
-def read_npy(open_stream: Callable[[], IO[bytes]], *, trust: bool, small: int = _SMALL) -> object:
+def read_npy(open_stream: Callable[[], BinaryIO], *, trust: bool, small: int = _SMALL) -> object:
     """The array that starts at the stream's position."""
     stream = open_stream()
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
@@ -49,7 +49,7 @@ def read_npy(open_stream: Callable[[], IO[bytes]], *, trust: bool, small: int = 
 
 def read_npz(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], *, trust: bool) -> dict[str, object]:
     # A member stays open while it is read in order, so it is inflated once and its checksum is checked.
-    member_stream = lru_cache(maxsize=4)(archive.open)
+    member_stream: Any = lru_cache(maxsize=4)(archive.open)
 
     def array(member: zipfile.ZipInfo) -> object:
         return read_npy(lambda: member_stream(member), trust=trust, small=_SMALL // len(members))
@@ -57,9 +57,7 @@ def read_npz(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], *, trust:
     return {member.filename.removesuffix(".npy"): array(member) for member in members}
 
 
-def _lazy(
-    open_stream: Callable[[], IO[bytes]], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> LazyArray:
+def _lazy(open_stream: Callable[[], BinaryIO], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> LazyArray:
     row = math.prod(shape[1:])
 
     def read(start: int, stop: int) -> Array:
@@ -72,7 +70,7 @@ def _lazy(
     return LazyArray(shape, dtype, read)
 
 
-def _values(stream: IO[bytes], count: int, dtype: np.dtype[Any]) -> Array:
+def _values(stream: BinaryIO, count: int, dtype: np.dtype[Any]) -> Array:
     """Memory grows with the bytes that are really there, whatever a header claims."""
     wanted = count * dtype.itemsize
     data: Any = stream.read(min(wanted, _BLOCK))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def is_hdf5(head: bytes) -> bool:
     return any(head.startswith(_SIGNATURE, offset) for offset in (0, 512, 1024, 2048, 4096))
 
 
-def read_hdf5(stream: IO[bytes], findings: Findings) -> Iterator[object]:
+def read_hdf5(stream: BinaryIO, findings: Findings) -> Iterator[object]:
     import h5py
 
     def dataset(group: Any, name: str, node: Any) -> object:
@@ -28,9 +28,7 @@ def read_hdf5(stream: IO[bytes], findings: Findings) -> Iterator[object]:
         if not node.shape:
             return node[()] if node.shape is not None else None
         # Holding the name, not the dataset: a file may have a million of them.
-        return LazyArray(
-            node.shape, node.dtype, lambda start, stop: group[name][start:stop], (node.chunks or (1,))[0]
-        )
+        return LazyArray(node.shape, node.dtype, lambda start, stop: group[name][start:stop], (node.chunks or (1,))[0])
 
     def tree(group: Any, depth: int) -> dict[str, object]:
         _check_depth(depth)

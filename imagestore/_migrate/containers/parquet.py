@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from imagestore._migrate.pickles import Frame
 from imagestore._migrate.pictures import image_format
 
 
-def read_parquet(stream: IO[bytes]) -> Iterator[Frame]:
+def read_parquet(stream: BinaryIO) -> Iterator[Frame]:
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20) as file:
@@ -28,8 +28,8 @@ def read_parquet(stream: IO[bytes]) -> Iterator[Frame]:
                 yield frame_of(batch, class_names)
 
 
-def frame_of(table: Any, class_names: dict[str, list[str]] | None = None) -> Frame:
-    frame = Frame()
+def frame_of(table: Any, class_names: dict[str, list[str]] | None = None) -> Any:
+    frame: Any = Frame()
     for name, column in zip(table.schema.names, table.columns, strict=True):
         if column.null_count == len(column):
             continue
@@ -50,7 +50,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     """Hugging Face keeps the names of numbered classes in the schema."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {name: [*map(str, f["names"])] for name, f in features.items() if "names" in f and f["names"]}
+        return {name: [*map(str, f["names"])] for name, f in features.items() if f.get("names")}
     except (KeyError, TypeError, ValueError, AttributeError):
         return {}
 

@@ -6,7 +6,7 @@ import io
 import lzma
 import re
 import zlib
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 from imagestore._errors import SourceError
 from imagestore._migrate.limits import expands_too_far
@@ -24,7 +24,7 @@ def compression_of(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def expanded(stream: IO[bytes], compression: str, limit: int | None) -> IO[bytes]:
+def expanded(stream: BinaryIO, compression: str, limit: int | None) -> BinaryIO:
     if compression == "zlib":  # only joblib writes this, and a pickle is loaded whole anyway
         inflater = zlib.decompressobj()
         data = inflater.decompress(stream.read(), limit or 0)
@@ -36,14 +36,14 @@ def expanded(stream: IO[bytes], compression: str, limit: int | None) -> IO[bytes
     return io.BufferedReader(_Bounded(_OPENERS[compression](stream), limit), _BLOCK)
 
 
-def drain(stream: IO[bytes]) -> None:
+def drain(stream: BinaryIO) -> None:
     """Read to the end, where a compressed stream keeps its checksum."""
     while stream.read(_BLOCK):
         pass
 
 
 class _Bounded(io.RawIOBase):
-    def __init__(self, inner: IO[bytes], limit: int | None) -> None:
+    def __init__(self, inner: BinaryIO, limit: int | None) -> None:
         self._inner = inner
         self._limit = limit
 

@@ -51,7 +51,9 @@ class Labels:
             if data.startswith(b"PK") and b"xl/workbook" in data:
                 raise SourceError("is an Excel workbook. Save the sheet as CSV.")
             if not is_text_file(data):
-                return cls(path, table=read_label_columns(io.BytesIO(data), trust=trust), checksum=checksum_of_bytes(data))
+                return cls(
+                    path, table=read_label_columns(io.BytesIO(data), trust=trust), checksum=checksum_of_bytes(data)
+                )
             if re.match(rb'\s*(\{\s*"|\[)', data):
                 raise SourceError("is JSON. Save the labels as CSV, with a column of file names or keys.")
             return cls(path, cells=read_rows(data), checksum=checksum_of_bytes(data))
@@ -82,7 +84,9 @@ class Labels:
 
     def _texts(self) -> list[Any]:
         if self.cells is not None:
-            return [pa.array([cell or None for cell in column], pa.string()) for column in zip(*self.cells, strict=True)]
+            return [
+                pa.array([cell or None for cell in column], pa.string()) for column in zip(*self.cells, strict=True)
+            ]
         return [_as_text(values) for values in (self.table or {}).values()]
 
     def _best_match(self, images: Any) -> _Match | None:
@@ -139,7 +143,9 @@ class Labels:
     def _check_order(self, table: dict[str, Any], count: int, images: int) -> None:
         for name, values in table.items():
             if count and columns.is_text(values.type) and re.search(_SUFFIX, values[0].as_py() or ""):
-                raise SourceError(f"names files such as {values[0]} in its column {name!r}, and no image has that name.")
+                raise SourceError(
+                    f"names files such as {values[0]} in its column {name!r}, and no image has that name."
+                )
         if count != images:
             raise SourceError(
                 f"has {count:,} labels for {images:,} images, and no column that names the images. "

@@ -61,7 +61,9 @@ def _identities(index: Index, first: int) -> dict[str, Any]:
 def _stacked(parts: list[dict[str, Any]]) -> Any:
     names = dict.fromkeys(name for part in parts for name in part if name != "id")
     blanks = [pa.nulls(len(part.get("source", ()))) for part in parts]
-    return pa.table({n: columns.joined([p.get(n, blank) for p, blank in zip(parts, blanks, strict=True)]) for n in names})
+    return pa.table(
+        {n: columns.joined([p.get(n, blank) for p, blank in zip(parts, blanks, strict=True)]) for n in names}
+    )
 
 
 def _in_order(images: Any, names: Any) -> Any:

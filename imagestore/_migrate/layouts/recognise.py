@@ -100,7 +100,7 @@ class _Search:
         if self._is_record(items[0], nested=True) and all(isinstance(i, dict | list | tuple) for i in items):
             return self._records(items, None)
         kinds = [self.kind(item) for item in items]
-        if len(items) <= FEW and not all(kinds) or self._picks(value) or all(kind in SINGLE for kind in kinds):
+        if (len(items) <= FEW and not all(kinds)) or self._picks(value) or all(kind in SINGLE for kind in kinds):
             return self._fields(_numbered(items), positional=True)
         if isinstance(value, tuple) and len(items) == 2 and set(kinds) != {Kind.NESTED}:
             return self._fields(_numbered(items), positional=True)
@@ -117,7 +117,7 @@ class _Search:
         if not isinstance(value, dict | list | tuple) or isinstance(value, Frame) or numeric_shape(value):
             return False
         is_dict = isinstance(value, dict)
-        items = [plain(item) for item in (value.values() if is_dict else value[: FEW + 1])]
+        items = [plain(item) for item in (value.values() if isinstance(value, dict) else value[: FEW + 1])]
         kinds = [self.kind(item) for item in items]
         likely = [k for k, item in zip(kinds, items, strict=True) if k and not is_unlikely(item, self.options)]
         if not any(kinds) or any(kind not in SINGLE for kind in likely or filter(None, kinds)):
@@ -125,22 +125,22 @@ class _Search:
         if any(self._has_rows(item, items) for kind, item in zip(kinds, items, strict=True) if kind):
             return False
         if all(kinds):
-            return _names_fields(value) if is_dict else len(items) <= 2 and nested
+            return _names_fields(value) if isinstance(value, dict) else len(items) <= 2 and nested
         return is_dict or len(items) <= FEW
 
     def _records(self, records: list[Any], keys: list[Any] | None) -> list[Table]:
         positional = not isinstance(records[0], dict)
         rows = [record if isinstance(record, dict) else _numbered(record) for record in records]
         names = dict.fromkeys(name for row in rows for name in row)
-        frame = Frame({text_of(name): [row.get(name) for row in rows] for name in names})
-        return self._fields(frame, positional=positional, keys=keys)
+        fields: Any = {text_of(name): [row.get(name) for row in rows] for name in names}
+        return self._fields(Frame(fields), positional=positional, keys=keys)
 
     def _mapping(self, value: dict[Any, Any]) -> list[Table]:
         items = {key: plain(item) for key, item in value.items()}
         is_columns = isinstance(value, Frame) or _names_fields(value)
-        if not is_columns and not (self.wanted and self._matching(map(text_of, items))):
-            if tables := self._by_id(items):
-                return tables
+        is_picked = self.wanted and self._matching(map(text_of, items))
+        if not is_columns and not is_picked and (tables := self._by_id(items)):
+            return tables
         fields = {text_of(key): item for key, item in items.items()}
         if len(fields) < len(items):
             raise SourceError(f"has keys that differ only in their type, in {described(value)}.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import IO
+from typing import BinaryIO
 
 from imagestore._migrate.pictures.convert import Picture, converted, mode_of
 from imagestore._migrate.pictures.pillow import from_pillow, read_with_pillow
@@ -25,7 +25,7 @@ def image_format(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def read_pictures(stream: IO[bytes], *, keep_alpha: bool = False) -> Iterator[Picture]:
+def read_pictures(stream: BinaryIO, *, keep_alpha: bool = False) -> Iterator[Picture]:
     """Every page or frame of an encoded image. `keep_alpha` turns a transparent colour into alpha."""
     kind = image_format(stream.read(32))
     stream.seek(0)

@@ -101,7 +101,7 @@ def _resized(picture: Picture, height: int, width: int) -> Array:
     if pixels.dtype == np.bool_ or picture.bits:  # too few levels to blend
         rows = ((np.arange(height) + 0.5) * pixels.shape[0] / height).astype(np.intp)
         columns = ((np.arange(width) + 0.5) * pixels.shape[1] / width).astype(np.intp)
-        return pixels[rows[:, None], columns]
+        return np.asarray(pixels[rows[:, None], columns])
     if pixels.dtype.kind == "c":
         raise SourceError(f"has {pixels.dtype} images, which cannot be resized.")
     if pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (2,), (3,), (4,)):

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _WIDE_PNG = {"RGB;16B": ("RGB;16B", "RGB;16L"), "RGBA;16B": ("RGBA;16B", "RGBA;1
 _NARROW_PNG = {"L;2": 2, "L;4": 4}  # Pillow stretches these to 0..255
 
 
-def opened(stream: IO[bytes], kind: str) -> Any:
+def opened(stream: BinaryIO, kind: str) -> Any:
     """The plugin's own class reads the header without Pillow's global size limit: ours applies."""
     plugin = _PLUGINS[kind]
     stream.seek(0)
@@ -29,7 +29,7 @@ def opened(stream: IO[bytes], kind: str) -> Any:
     return image
 
 
-def read_with_pillow(stream: IO[bytes], kind: str, *, keep_alpha: bool = False) -> Iterator[Picture]:
+def read_with_pillow(stream: BinaryIO, kind: str, *, keep_alpha: bool = False) -> Iterator[Picture]:
     if kind == "PNG":
         opened(stream, kind).verify()  # decoding alone ignores the checksums of the pixel data
     image = opened(stream, kind)
@@ -70,7 +70,7 @@ def from_pillow(image: Any, *, keep_alpha: bool = False) -> Picture:
     return Picture(upright(pixels, orientation), None, lost)
 
 
-def _wide_png(stream: IO[bytes], raw_mode: str) -> Array:
+def _wide_png(stream: BinaryIO, raw_mode: str) -> Array:
     passes = []
     for as_mode in _WIDE_PNG[raw_mode]:
         image = opened(stream, "PNG")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import IO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _NUMBER = rb"(?:\s|#[^\n]*\n)+(\d{1,9})"
 _HEADER = re.compile(rb"\s*P([2356])" + _NUMBER * 3 + rb"\s")
 
 
-def read_pnm(stream: IO[bytes]) -> Iterator[Picture]:
+def read_pnm(stream: BinaryIO) -> Iterator[Picture]:
     data = stream.read()
     if data[:2] in (b"P1", b"P4"):
         yield from read_with_pillow(stream, "PNM")

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from imagestore._migrate.pictures.pillow import from_pillow, opened
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE = range(4)
 
 
-def read_tiff(stream: IO[bytes]) -> Iterator[Picture]:
+def read_tiff(stream: BinaryIO) -> Iterator[Picture]:
     import tifffile
 
     with tifffile.TiffFile(stream, name="image.tif") as file:
@@ -37,12 +37,10 @@ def _check_whole(file: Any) -> None:
     if not pages or len(link) < file.tiff.offsetsize or struct.unpack(file.tiff.offsetformat, link)[0]:
         raise SourceError(f"is a truncated or damaged TIFF: it breaks off after {pages} pages.")
     if file.is_imagej and (images := file.imagej_metadata.get("images", 1)) > pages * file.pages[0].samplesperpixel:
-        raise SourceError(
-            f"is an ImageJ stack of {images} images in {pages} pages. Save it as a BigTIFF or as .npy."
-        )
+        raise SourceError(f"is an ImageJ stack of {images} images in {pages} pages. Save it as a BigTIFF or as .npy.")
 
 
-def _page(page: Any, stream: IO[bytes], number: int) -> Picture:
+def _page(page: Any, stream: BinaryIO, number: int) -> Picture:
     bits = int(np.max(page.bitspersample))
     as_stored = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE)
     if not as_stored and bits > 8:
@@ -75,7 +73,7 @@ def _page(page: Any, stream: IO[bytes], number: int) -> Picture:
     return Picture(upright(pixels, orientation), bits if bits in (1, 2, 4) else None)
 
 
-def _through_pillow(page: Any, stream: IO[bytes], number: int) -> Picture:
+def _through_pillow(page: Any, stream: BinaryIO, number: int) -> Picture:
     image = opened(stream, "TIFF")
     image.seek(number)
     picture = from_pillow(image)
