@@ -1,10 +1,14 @@
 """Every backend and layout, images to put in them, and reading them back with the stock libraries."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
+
+from imagestore import ImageStoreError
 
 
 def random_images(count, shape=(20, 24), dtype="uint8", seed=0):
@@ -78,3 +82,11 @@ def stock_images(path, store, field="image"):
         tiles = array[row : row + down * across].reshape(down, across, *array.shape[1:])
         images.append(tiles.swapaxes(1, 2).reshape(down * tile_height, -1, *channels)[:height, :width])
     return images
+
+
+@contextlib.contextmanager
+def refused(builtin, match):
+    """The block raises an error that is both ours and the `builtin`, with this in its message."""
+    with pytest.raises(builtin, match=match) as caught:
+        yield
+    assert isinstance(caught.value, ImageStoreError)

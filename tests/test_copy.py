@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+from imagestore import ImageStore, Region
+from tests.kinds import assert_same, random_images, refused, stock_array
+
+IMAGES, MASKS = random_images(4, (20, 24, 3)), random_images(4, dtype="bool")
+
+
+@pytest.fixture(autouse=True)
+def several_steps(monkeypatch):
+    monkeypatch.setattr("imagestore._selection._ROWS_A_STEP", 3)
+
+
+@pytest.fixture
+def store(new_store):
+    store = new_store(tile=8, compression="zstd")
+    store.append(IMAGES, list("abcd"), columns={"label": [1, None, 3, 4]}, fields={"mask": MASKS})
+    return store
+
+
+def test_a_copy_is_compact_and_keeps_everything(store, tmp_path):
+    store.delete("a")
+    with store.copy(tmp_path / "copy.h5") as copy:
+        assert copy.index == store.index
+    assert_same(stock_array(tmp_path / "copy.h5"), IMAGES[1:])
+    assert_same(stock_array(tmp_path / "copy.h5", "mask"), MASKS[1:])
+
+
+def test_a_region_makes_thumbnails_of_every_field(store, tmp_path):
+    with store.copy(tmp_path / "thumbs", region=Region(top=[0, 1, 2, 3], left=1, height=5, width=3)) as thumbs:
+        assert_same(thumbs.read(store.ids), [IMAGES[i, i : i + 5, 1:4] for i in range(4)])
+        assert_same(thumbs.field("mask").read(store.ids), [MASKS[i, i : i + 5, 1:4] for i in range(4)])
+
+
+def test_a_field_is_copied_alone(store, tmp_path):
+    with store.field("mask").copy(tmp_path / "masks") as masks:
+        assert_same(masks.read(store.ids), MASKS)
+
+
+def test_an_empty_view_keeps_its_shape_and_columns(store, tmp_path):
+    with store.select([]).copy(tmp_path / "none") as none:
+        assert (len(none), none.shape, none.index.schema) == (0, (20, 24, 3), store.index.schema)
+
+
+def test_map_changes_shape_and_dtype(store, tmp_path):
+    with store.map(lambda batch: batch[:, ::2].mean(axis=3, dtype="float32"), tmp_path / "grey") as grey:
+        assert_same(grey.read(store.ids), IMAGES[:, ::2].mean(axis=3, dtype="float32"))
+        assert_same(grey.field("mask").read(store.ids), MASKS)
+        assert grey.index == store.index
+
+
+def test_map_over_sizes_that_only_differ_late(new_store, tmp_path):
+    store, images = new_store(), [*IMAGES[:3], IMAGES[3, :7]]
+    store.append(images)
+    with store.map(lambda batch: [image[::-1] for image in batch], tmp_path / "flipped") as flipped:
+        assert_same(flipped.read(store.ids), [image[::-1] for image in images])
+    with store.map(lambda batch: [image[:5] for image in batch], tmp_path / "alike") as alike:
+        assert alike.shape == (5, 24, 3)
+
+
+def test_a_failed_copy_leaves_nothing(store, tmp_path):
+    with refused(ValueError, "got 3 images"):
+        store.map(lambda batch: batch[:1], tmp_path / "copy")
+    with refused(IndexError, "id 'a'"):
+        store.copy(tmp_path / "copy", region=np.s_[:50, :50])
+    with refused(TypeError, "'tiles' is not an option"):
+        store.copy(tmp_path / "copy", tiles=8)
+    assert not (tmp_path / "copy").exists()
+
+
+def test_a_store_is_never_copied_onto_itself(store, tmp_path):
+    with refused(ValueError, "onto itself"):
+        store.copy(tmp_path / "x" / ".." / "store", overwrite=True)
+    with ImageStore.open(tmp_path / "store") as again:
+        assert_same(again.read(store.ids), IMAGES)

@@ -1,0 +1,113 @@
+"""The kernel and the NumPy gather against plain slicing, and the prefetcher's switch."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from imagestore import ImageStore, Region, _memory
+from imagestore._read.gather import Copies, gather
+from imagestore._read.ranges import coalesce
+from tests.kinds import assert_same, random_images
+
+SOURCES = list(random_images(3, (4000,)))
+
+
+def random_copies(seed, count, alike):
+    random = np.random.default_rng(seed)
+    rows, width, gap = random.integers(1, [[6], [300], [90]], (3, 1 if alike else count))
+    if alike:
+        rows, width, gap = rows.item(), width.item(), gap.item() * (seed % 2)
+    source, offset = (
+        random.integers(3, size=count),
+        random.integers(4001 - (rows - 1) * (width + gap) - width, size=count),
+    )
+    return Copies(source, offset, width + gap, random.permutation(count) * 1600, width + seed % 3, rows, width)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([1, 2, 30, 300]), st.booleans(), st.booleans())
+def test_copies_match_slicing(either_gather, monkeypatch, seed, count, alike, threads):
+    monkeypatch.setattr("imagestore._read.gather._WORK_A_THREAD", 1 if threads else 1 << 40)
+    copies = random_copies(seed, count, alike)
+    out, wanted = np.zeros((2, count * 1600), np.uint8)
+    for source, offset, stride, dest, dest_stride, rows, width in zip(*map(copies.each, copies), strict=True):
+        for row in range(rows):
+            wanted[dest + row * dest_stride :][:width] = SOURCES[source][offset + row * stride :][:width]
+    gather(out, SOURCES, copies)
+    assert np.array_equal(out, wanted)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"source": 3}, {"source": -1}, {"offset": np.array([3971])}, {"offset": np.array([-1])}),
+        *({"offset": np.array([2**63 - 1])}, {"stride": -20}, {"stride": 2**62}, {"dest": 81}, {"dest": -1}),
+        *({"dest_stride": 2**62}, {"rows": 0}, {"rows": 2**62}, {"width": -1}, {"width": 2**62}),
+    ],
+    ids=str,
+)
+def test_a_copy_outside_its_buffers_is_refused(either_gather, change):
+    out, last = np.zeros(100, np.uint8), Copies(2, np.array([3970]), 20, 80, 10, 2, 10)
+    with pytest.raises(IndexError):
+        gather(out, SOURCES, last._replace(**change))
+    assert not out.any()
+    gather(out, SOURCES, last)
+    assert np.array_equal(out[90:], SOURCES[2][3990:])
+
+
+def test_large_crops(new_store, either_gather):
+    store, images = new_store(), random_images(3, (900, 1000))
+    store.append(images)
+    assert_same(store.crop([2, 0], np.s_[5:, 7:]), images[[2, 0], 5:, 7:])
+    assert_same(store.crop([2, 0], np.s_[:, 7:9]), images[[2, 0], :, 7:9])
+
+
+@given(st.integers(0, 2**32), st.integers(1, 30), st.integers(0, 200))
+def test_ranges_cover_their_copies_and_are_apart(seed, count, gap):
+    copies = random_copies(seed, count, alike=False)
+    source, offset, length, of_copy = coalesce(copies, gap)
+    assert (source[of_copy] == copies.source).all()
+    assert (offset[of_copy] <= copies.offset).all()
+    assert ((offset + length)[of_copy] >= copies.offset + copies.spans()).all()
+    assert ((np.diff(source) > 0) | (offset[1:] > (offset + length)[:-1] + gap)).all()
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Records the hints, which still go to the system, and lets a test say when the disk is read."""
+
+    class Disk:
+        busy, blocks, hinted = False, 0, 0
+
+    def blocks_read():
+        Disk.blocks += Disk.busy
+        return Disk.blocks
+
+    def will_need(addresses, lengths, real=_memory.will_need):
+        Disk.hinted += len(addresses)
+        real(addresses, lengths)
+
+    monkeypatch.setattr(_memory, "blocks_read", blocks_read)
+    monkeypatch.setattr(_memory, "will_need", will_need)
+    return Disk
+
+
+def test_hints_follow_the_disk(new_store, tmp_path, disk, either_gather):
+    new_store().append(np.zeros((600, 100, 100), np.uint8))
+
+    def hinted(read):
+        disk.hinted = 0
+        read()
+        return disk.hinted
+
+    def crop():
+        store.crop(store.ids, Region(top=3, left=3, height=5, width=5))
+
+    with ImageStore.open(tmp_path / "store") as store:
+        assert [hinted(crop), hinted(crop)] == [600, 0]
+        disk.busy = True
+        assert 500 < hinted(crop) < 600  # a few unhinted crops showed that the disk is needed
+        assert hinted(crop) == 600
+        assert hinted(lambda: store.read(store.ids)) == 0  # a scan
+        disk.busy = False
+        assert [hinted(crop), hinted(crop)] == [600, 0]
