@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from imagestore._arrays import Ints
 from imagestore._errors import BadTypeError, BadValueError
 from imagestore._folder import LocalFolder
@@ -17,6 +19,7 @@ from imagestore._selection import Selection
 from imagestore._snapshot import read_manifest
 from imagestore._verify import read_checked
 from imagestore._write import writer
+from imagestore._write.batch import fits
 from imagestore._write.transaction import Transaction
 
 _FIELD_OPTIONS = ("shape", "dtype", "tile", "compression")
@@ -104,9 +107,9 @@ def _write(
             layout: str | None = "HWC" if source.reader.layout.channels else "HW"
             if transform:
                 images, layout = _transformed(transform, images if source.reader.layout.size else list(images), layout)
-            out.append(images, table["id"], columns=table.drop_columns("id"), fields=fields, layout=layout)
-            if any_size:
+            if any_size and not all(fits(np.shape(image), out.fields[MAIN_FIELD].shape) for image in images):
                 out.allow_any_size(MAIN_FIELD)
+            out.append(images, table["id"], columns=table.drop_columns("id"), fields=fields, layout=layout)
             done += len(positions)
             bar.update(len(positions))
 

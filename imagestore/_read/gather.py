@@ -106,6 +106,6 @@ def _gather_alike(out: Bytes, sources: Sequence[Any], copies: Copies) -> None:
 
 
 def _one(data: Bytes, offset: int, stride: int, copies: Copies) -> Bytes:
-    if offset + (copies.rows - 1) * stride + copies.width > len(data):
+    if int(offset) + (copies.rows - 1) * stride + copies.width > len(data):
         raise IndexError("a copy lies outside its buffer")
     return np.ndarray((copies.rows, copies.width), np.uint8, data, offset, (stride, 1))
