@@ -114,5 +114,5 @@ def evict(path: Path) -> None:
             _winapi.CloseHandle(_winapi.CreateFile(str(file), *arguments))
         else:
             with file.open("rb") as opened:
-                os.fsync(opened.fileno())
+                os.fdatasync(opened.fileno())
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,177 @@
+"""Running contenders in turn, each in a process of its own, with their files cached or not."""
+
+import contextlib
+import gc
+import os
+import shutil
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.contenders import Contender
+from bench.data import Images
+from bench.harness import CAN_EVICT, bytes_read, evict, new_process
+from imagestore._memory import private_bytes
+
+_here: dict[str, Any] = {}  # what a contender's own process keeps between calls
+
+
+def _close() -> None:
+    _here.clear()
+    gc.collect()
+
+
+def _open(kind: type[Contender], path: Path, images: Images, cached: bool, group: Path | None) -> None:
+    _close()
+    if CAN_EVICT:
+        evict(path)  # even before caching: how a file was last used decides how large its cached pages are
+    if cached:
+        _read_through(path)
+    if group:
+        (group / "cgroup.procs").write_text(str(os.getpid()))
+    _here.update(contender=kind(path, images), images=images)
+
+
+def _read_through(path: Path) -> None:
+    buffer = bytearray(1 << 22)
+    for name in filter(Path.is_file, path.rglob("*")):
+        with name.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+class Round(NamedTuple):
+    seconds: float
+    read: int | None
+    private: int
+
+
+def _crop(seed: int, batch: int, side: int, calls: int) -> Round:
+    contender, images = _here["contender"], _here["images"]
+    requests = [images.request(seed * calls + call, batch, side) for call in range(calls)]
+    prepared, read, started = list(map(contender.prepare, requests)), bytes_read(), time.perf_counter()
+    for request in prepared:
+        crops = contender.crop(request)
+    seconds = time.perf_counter() - started
+    read = None if read is None else (bytes_read() or 0) - read
+    images.check(requests[-1], crops)  # the last of each round, so that checking stays off the clock
+    return Round(seconds, read, private_bytes())
+
+
+@dataclass
+class Score:
+    """One contender's rounds of `crops` crops each."""
+
+    crops: int
+    rounds: list[Round]
+
+    @property
+    def rates(self) -> list[float]:
+        return sorted(self.crops / one.seconds for one in self.rounds)
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+    @property
+    def kib_a_crop(self) -> float | None:
+        read = [one.read for one in self.rounds if one.read is not None]
+        return statistics.median(read) / self.crops / 1024 if read else None
+
+    def __str__(self) -> str:
+        read = "" if self.kib_a_crop is None else f", {self.kib_a_crop:,.1f} KiB read a crop"
+        spread = f"{self.rates[0]:,.0f} to {self.rates[-1]:,.0f}"
+        return f"{self.rate:,.0f} crops/s ({spread}){read}, {self.rounds[-1].private / 1e6:,.0f} MB private"
+
+
+class Entrant:
+    """A contender's files, and the process that reads them."""
+
+    def __init__(self, kind: type[Contender], path: Path, images: Images, process: Any) -> None:
+        self.kind, self.path, self.images, self.process = kind, path, images, process
+
+    def open(self, *, cached: bool, group: Path | None = None) -> None:
+        self.process.submit(_open, self.kind, self.path, self.images, cached, group).result()
+
+    def close(self) -> None:
+        self.process.submit(_close).result()
+
+    def crop(self, seed: int, batch: int, side: int, calls: int) -> Round:
+        return self.process.submit(_crop, seed, batch, side, calls).result()
+
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
+
+
+@contextlib.contextmanager
+def entered(kind: type[Contender], folder: Path, images: Images) -> Iterator[Entrant]:
+    """Write a contender's files and start its process. Both are gone afterwards."""
+    path = folder / kind.__name__
+    path.mkdir()
+    with new_process() as process:
+        process.submit(kind.write, path, images).result()
+    if hasattr(os, "sync"):
+        os.sync()  # or its writes would slow the first rounds
+    with new_process() as process:
+        yield Entrant(kind, path, images, process)
+    shutil.rmtree(path)
+
+
+def contest(
+    entrants: Sequence[Entrant],
+    cache: str,
+    *,
+    rounds: int,
+    batch: int,
+    side: int = 50,
+    calls: int = 1,
+    warm_up: int = 1,
+) -> list[Score]:
+    """Each entrant's score on the same random boxes.
+
+    `cache` is "cached", "evicted" (before each round) or "capped" (at a quarter of the data).
+    """
+    scores = [Score(batch * calls, []) for _ in entrants]
+    with contextlib.ExitStack() as stack:
+        for entrant in entrants:
+            group = stack.enter_context(_memory_group(entrant)) if cache == "capped" else None
+            entrant.open(cached=cache == "cached", group=group)
+            for seed in range(warm_up):  # imports, page tables, and a capped cache's first filling
+                entrant.crop(rounds + seed, batch, side, calls)
+        for seed in range(rounds):
+            for entrant, score in zip(entrants, scores, strict=True):
+                if cache == "evicted":
+                    entrant.open(cached=False)
+                score.rounds.append(entrant.crop(seed, batch, side, calls))
+    return scores
+
+
+def own_memory_group() -> Path | None:
+    """This process's memory cgroup, if a group with a limit of its own can be made inside it."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
+            delegated = not controllers and "memory" in (group / "cgroup.subtree_control").read_text()
+            if (controllers == "memory" or delegated) and os.access(group, os.W_OK):
+                return group
+    return None
+
+
+@contextlib.contextmanager
+def _memory_group(entrant: Entrant) -> Iterator[Path]:
+    parent = own_memory_group()
+    assert parent
+    group = parent / f"imagestore-bench-{os.getpid()}-{entrant.kind.__name__}"
+    group.mkdir()
+    try:
+        limit = next(file for file in (group / "memory.max", group / "memory.limit_in_bytes") if file.exists())
+        limit.write_text(str(entrant.images.nbytes // 4))
+        yield group
+    finally:
+        for process in (group / "cgroup.procs").read_text().split():
+            (parent / "cgroup.procs").write_text(process)
+        group.rmdir()
