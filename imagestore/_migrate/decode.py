@@ -6,7 +6,6 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from itertools import chain, islice
 from typing import BinaryIO
 
@@ -60,8 +59,7 @@ def decode_ahead(jobs: Iterable[tuple[Source, Options]]) -> Iterator[tuple[Sourc
     """Each source with a function that starts on it. Image files are already being decoded on threads."""
 
     def is_image(job: tuple[Source, Options]) -> bool:
-        # Only a hint for scheduling: what a file is, is told by its bytes.
-        return job[0].name.lower().endswith(_IMAGE_SUFFIXES) and job[0].size <= 8 * _SMALL_FILE
+        return looks_like_an_image(job[0]) and job[0].size <= 8 * _SMALL_FILE
 
     def start(job: tuple[Source, Options]) -> Decoded:
         findings = Findings()
@@ -69,6 +67,11 @@ def decode_ahead(jobs: Iterable[tuple[Source, Options]]) -> Iterator[tuple[Sourc
         return _primed(batches) if is_image(job) else batches, findings
 
     return ((job[0], result) for job, result in ahead(start, jobs, threaded=is_image))
+
+
+def looks_like_an_image(source: Source) -> bool:
+    """Only a hint for scheduling: what a file is, is told by its bytes."""
+    return source.name.lower().endswith(_IMAGE_SUFFIXES)
 
 
 def _primed(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -178,7 +181,7 @@ class _Decoder:
             if place.limit and size > 8 * place.limit:
                 raise limits.expands_too_far(8 * place.limit)
             picture, mode = finished(decoded, self._options, self._findings)
-            columns = self._folder_columns(place, numbered_classes=True)
+            columns = folder_columns(self._folders(place), self._options, numbered_classes=True)
             if frame:
                 self._findings.note("each page or frame of a file became an image")
             yield Batch([picture.pixels], columns, [self._lone_key(place, frame)], mode)
@@ -188,7 +191,7 @@ class _Decoder:
         if table.keys is None:
             table.keys = [self._lone_key(place, 0 if place.member else self._position)]
         if place.member or self._source.folders:
-            for name, values in self._folder_columns(place, numbered_classes=False).items():
+            for name, values in folder_columns(self._folders(place), self._options, numbered_classes=False).items():
                 table.columns.setdefault(name, values)
 
     def _lone_key(self, place: Place, position: int) -> int | str:
@@ -201,15 +204,11 @@ class _Decoder:
         inside = posixpath.dirname(place.member)
         return (*self._source.folders, *inside.split("/")) if inside else self._source.folders
 
-    def _folder_columns(self, place: Place, *, numbered_classes: bool) -> dict[str, list[str]]:
-        """Numbered folders of arrays are shards, such as 000/ to 999/; numbered folders of images are classes."""
-        label, split = _label_and_split(self._folders(place))
-        if label and not numbered_classes and label[-1].isdigit():
-            label = None
-        column = "label" if self._options.sibling_labels else "folder"  # --labels takes the better name
-        return {name: [value] for name, value in ((column, label), ("split", split)) if value}
 
-
-@lru_cache(maxsize=64)
-def _label_and_split(folders: tuple[str, ...]) -> tuple[str | None, str | None]:
-    return names.class_of(folders), names.split_of(folders)
+def folder_columns(folders: tuple[str, ...], options: Options, *, numbered_classes: bool) -> dict[str, list[str]]:
+    """Numbered folders of arrays are shards, such as 000/ to 999/; numbered folders of images are classes."""
+    label, split = names.class_of(folders), names.split_of(folders)
+    if label and not numbered_classes and label[-1].isdigit():
+        label = None
+    column = "label" if options.sibling_labels else "folder"  # --labels takes the better name
+    return {name: [value] for name, value in ((column, label), ("split", split)) if value}

@@ -22,13 +22,13 @@ class Remarks:
     def __bool__(self) -> bool:
         return bool(self.sources)
 
-    def add(self, source: str, remarks: Iterable[str]) -> None:
+    def add(self, source: str, remarks: Iterable[str], times: int = 1) -> None:
         for remark in remarks:
             if remark in self.sources or len(self.sources) < _SHOWN:
                 first, count = self.sources.get(remark, (source, 0))
-                self.sources[remark] = first, count + 1
+                self.sources[remark] = first, count + times
             else:
-                self.further += 1
+                self.further += times
 
     def lines(self) -> list[str]:
         lines = [

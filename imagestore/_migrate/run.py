@@ -1,9 +1,8 @@
 """One run of a migration: find the sources, decode those that are new, write them, and give account."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, groupby, islice, tee
 from typing import Any
 
 import pyarrow as pa
@@ -16,11 +15,15 @@ from imagestore._migrate.model import Batch, Findings, NoImagesError, Source
 from imagestore._migrate.options import Options
 from imagestore._migrate.record import Entry, Known
 from imagestore._migrate.report import Report, counted
+from imagestore._migrate.samples import decode_samples, may_be_a_sample
 from imagestore._migrate.sources import printable
 from imagestore._migrate.stored import StoredImages
 from imagestore._migrate.target import OvertakenError, Target, migration_of, record_of
 from imagestore._migrate.writer import MixedModesError, Writer
 from imagestore._progress import progress
+
+_SAMPLES_AT_ONCE = 2048
+_FEWEST_SAMPLES = 8
 
 
 class _ChangedError(Exception):
@@ -70,28 +73,57 @@ class _Run:
         return self._finish()
 
     def files(self, walk: Callable[[], Iterator[Source]]) -> Report:
-        waiting: deque[Known] = deque()
         with progress("Migrating", unit="B") as bar:
             if not bar.disable:
                 bar.total = sum(max(source.size, 0) for source in walk())
-
-            def jobs() -> Iterator[tuple[Source, Options]]:
-                for known in self._record.match(walk()):
-                    if self._labels:
-                        self._names.append(known.source.name)
-                    if known.entry is None or not self._is_settled(known, known.entry):
-                        waiting.append(known)
-                        yield known.source, self._options
-                    else:
-                        bar.update(known.source.size)
-
-            for source, start in decode_ahead(jobs()):
-                try:
-                    self._take(waiting.popleft(), start)
-                except (SourceError, MissingExtraError, MixedModesError) as error:
-                    self._skip_or_stop(error)
-                bar.update(max(source.size, 0))
+            for folders, files in groupby(self._unsettled(walk(), bar), _folders_of_a_sample):
+                if folders is None:
+                    self._take_each(files, bar)
+                    continue
+                while some := list(islice(files, _SAMPLES_AT_ONCE)):
+                    while taken := self._take_samples(some, bar):
+                        some = some[taken:]
+                    self._take_each(some, bar)
         return self._finish()
+
+    def _unsettled(self, sources: Iterator[Source], bar: Any) -> Iterator[Known]:
+        for known in self._record.match(sources):
+            if self._labels:
+                self._names.append(known.source.name)
+            if known.entry is None or not self._is_settled(known, known.entry):
+                yield known
+            else:
+                bar.update(known.source.size)
+
+    def _take_each(self, files: Iterable[Known], bar: Any) -> None:
+        files, jobs = tee(files)
+        started = decode_ahead((known.source, self._options) for known in jobs)
+        for (source, start), known in zip(started, files, strict=True):
+            try:
+                self._take(known, start)
+            except (SourceError, MissingExtraError, MixedModesError) as error:
+                self._skip_or_stop(error)
+            bar.update(max(source.size, 0))
+
+    def _take_samples(self, files: list[Known], bar: Any) -> int:
+        """How many of the first files could be taken as one batch."""
+        sources = [known.source for known in files]
+        samples = decode_samples(sources, self._options) if len(sources) >= _FEWEST_SAMPLES else None
+        if samples is None or len(samples.batch) < _FEWEST_SAMPLES:
+            return 0
+        del sources[len(samples.batch) :]
+        entries = [
+            Entry(s.name, printable(s.path), s.size, s.mtime_ns, checksum, 1, True, self._recorded_options, "", "")
+            for s, checksum in zip(sources, samples.checksums, strict=True)
+        ]
+        try:
+            self._writer.take_samples(sources[0], samples.batch, entries)
+        except (SourceError, MixedModesError):
+            return 0  # each file will be refused under its own name
+        self._report.sources += len(sources)
+        self._report.notes.add(sources[0].name, samples.notes, len(sources))
+        bar.update(sum(source.size for source in sources))
+        return len(sources)
 
     def _is_settled(self, known: Known, entry: Entry) -> bool:
         """Account for a source that needs no decoding."""
@@ -182,6 +214,10 @@ class _Run:
             names = pa.array(self._names, pa.large_string())
             apply_labels(self._labels, names, target, self._writer.unwritten or [], report, self._before)
         return report
+
+
+def _folders_of_a_sample(known: Known) -> tuple[str, ...] | None:
+    return known.source.folders if known.entry is None and may_be_a_sample(known.source) else None
 
 
 def _lines(remarks: list[str]) -> str:

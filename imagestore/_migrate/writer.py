@@ -40,11 +40,16 @@ class _Form(NamedTuple):
         return self.mode or f"{self.dtype.name} (H, W{''.join(f', {size}' for size in self.channels)})"
 
 
+class _Pending(NamedTuple):
+    names: list[str]  # of the one source, or of each image's
+    batch: Batch
+
+
 class Writer:
     def __init__(self, target: Target, options: Options, report: Report, *, is_resumable: bool) -> None:
         self._target, self._options, self._report = target, options, report
         self._is_resumable = is_resumable
-        self._batches: list[tuple[str, Batch]] = []
+        self._batches: list[_Pending] = []
         self._entries: list[Entry] = []
         self._bytes, self._since = 0, time.monotonic()
         self._sizes: set[tuple[int | None, ...]] = set()
@@ -66,7 +71,7 @@ class Writer:
                     self._entries += [entry(taken, False)] if entry else []
                     first, bytes_before, form_before = 0, 0, self._form
                     self.commit()
-                self._batches.append((source.name, batch))
+                self._batches.append(_Pending([source.name], batch))
                 self._bytes += batch.nbytes
                 taken += len(batch)
         except BaseException:
@@ -76,6 +81,14 @@ class Writer:
         if entry:
             self.remember(entry(taken, True))
         return taken
+
+    def take_samples(self, first: Source, batch: Batch, entries: list[Entry]) -> None:
+        """Write a batch that has one image from each of many sources."""
+        self._admit(first, batch)
+        self._batches.append(_Pending([entry.name for entry in entries], batch))
+        self._bytes += batch.nbytes
+        self._entries += entries[:-1]
+        self.remember(entries[-1])
 
     def remember(self, entry: Entry) -> None:
         self._entries.append(entry)
@@ -142,14 +155,14 @@ class Writer:
     def _pixel_bytes(self) -> int:
         return 1 if self._form is None else self._form.dtype.itemsize * math.prod(self._form.channels)
 
-    def _append(self, transaction: Transaction, group: list[tuple[str, Batch]]) -> None:
-        images = group[0][1].images if len(group) == 1 else [*chain.from_iterable(b.images for _, b in group)]
+    def _append(self, transaction: Transaction, group: list[_Pending]) -> None:
+        images = group[0].batch.images if len(group) == 1 else [*chain.from_iterable(b.images for _, b in group)]
         shape = transaction.fields[MAIN_FIELD].shape
         if shape and shape[0] and any(size != shape[:2] for _, batch in group for size in _sizes_in(batch)):
             transaction.allow_any_size(MAIN_FIELD)
         values = _columns_of(group)
         fitting = columns.fitting(values, transaction.index.schema)
-        self._report.notes.add(group[0][0], columns.displaced(values, fitting))
+        self._report.notes.add(group[0].names[0], columns.displaced(values, fitting))
         layout = "HW" if images[0].ndim == 2 else "HWC"
         if self._options.ids != "keys":
             transaction.append(images, columns=fitting, layout=layout)
@@ -158,13 +171,13 @@ class Writer:
             ids = values["key"].cast(pa.string()) if transaction.index.has_string_ids else values["key"]
             transaction.append(images, ids, columns=fitting, layout=layout)
         except (BadValueError, BadTypeError, pa.ArrowException) as error:
-            names = " to ".join(dict.fromkeys((group[0][0], group[-1][0])))
+            names = " to ".join(dict.fromkeys((group[0].names[0], group[-1].names[-1])))
             raise BadValueError(
                 f"--ids keys cannot use the keys of {names}: {str(error).partition('. ')[0]}. Migrate into a new "
                 "store without --ids keys: ids then count up, and the columns source and key say which is which."
             ) from error
 
-    def _rehearse(self, batches: list[tuple[str, Batch]], mean_pixels: float) -> None:
+    def _rehearse(self, batches: list[_Pending], mean_pixels: float) -> None:
         report = self._report
         if self._tile == ():
             self._tile = self._target.tile_for(mean_pixels)
@@ -193,11 +206,11 @@ def _sizes_in(batch: Batch) -> set[tuple[int, ...]]:
     return {images.shape[1:3]} if isinstance(images, np.ndarray) else {image.shape[:2] for image in images}
 
 
-def _grouped(batches: list[tuple[str, Batch]]) -> Iterator[list[tuple[str, Batch]]]:
+def _grouped(batches: list[_Pending]) -> Iterator[list[_Pending]]:
     """Long batches alone, and each run of short ones together."""
-    short: list[tuple[str, Batch]] = []
+    short: list[_Pending] = []
     for item in batches:
-        if len(item[1]) < _WORTH_AN_APPEND:
+        if len(item.batch) < _WORTH_AN_APPEND:
             short.append(item)
             continue
         yield from [short, [item]] if short else [[item]]
@@ -206,11 +219,12 @@ def _grouped(batches: list[tuple[str, Batch]]) -> Iterator[list[tuple[str, Batch
         yield short
 
 
-def _columns_of(group: list[tuple[str, Batch]]) -> dict[str, Any]:
+def _columns_of(group: list[_Pending]) -> dict[str, Any]:
     batches = [batch for _, batch in group]
     lengths = list(map(len, batches))
+    names = chain.from_iterable(names * (len(batch) // len(names)) for names, batch in group)
     values = {
-        "source": pa.array([name for name, _ in group]).take(np.repeat(np.arange(len(group)), lengths)),
+        "source": pa.array(list(names), pa.large_string()),
         "key": columns.joined([batch.keys for batch in batches]),
     }
     for name in dict.fromkeys(chain.from_iterable(batch.columns for batch in batches)):

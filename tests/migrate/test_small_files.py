@@ -1,0 +1,55 @@
+"""The short cut for files of one sample gives what the long way gives."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+
+from imagestore import ImageStoreError
+from imagestore._migrate import run as runs
+from tests.migrate.helpers import assert_holds, pixels, write
+
+IMAGES = pixels(24, 9, 8, 3)
+
+
+def npy(array):
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
+
+
+SAMPLES = {
+    "array": lambda n, image: pickle.dumps(image),
+    "npy": lambda n, image: npy(image),
+    "planar pair": lambda n, image: pickle.dumps((n, image.transpose(2, 0, 1))),
+    "record": lambda n, image: pickle.dumps({"key": f"k{n}", "img": image, "id": 99 - n, "z": np.ones(5) * n}),
+    "a label changes type": lambda n, image: pickle.dumps([image, np.int8(n) if n < 12 else None]),
+    "an odd one": lambda n, image: pickle.dumps(image if n != 15 else {"image": image, "extra": 1}),
+}
+
+
+@pytest.mark.parametrize("ids", ["count", "keys"])
+@pytest.mark.parametrize("name", SAMPLES)
+def test_both_ways_agree(name, ids, migrate, tmp_path, monkeypatch):
+    for number, image in enumerate(IMAGES):
+        write(tmp_path / "in" / "val" / "cat" / f"{number}.bin", SAMPLES[name](number, image))
+    results = []
+    decode = runs.decode_samples
+    monkeypatch.setattr(runs, "decode_samples", lambda *given: results.append(decode(*given)) or results[-1])
+    quick = migrate(tmp_path / "in", "quick", ids=ids)
+    assert len(results[0].batch) >= 12
+    monkeypatch.setattr(runs, "decode_samples", lambda *_: None)
+    plain = migrate(tmp_path / "in", "plain", ids=ids)
+    assert_holds(quick, IMAGES)
+    assert quick.index.to_pydict() == plain.index.to_pydict()
+    (tmp_path / "in").rename(tmp_path / "moved")
+    assert len(migrate(tmp_path / "moved", "quick")) == len(IMAGES)
+
+
+def test_a_bad_file_among_them_is_named(migrate, tmp_path):
+    for number, image in enumerate(IMAGES):
+        write(tmp_path / "in" / f"{number}.pkl", pickle.dumps(image)[: 100 if number == 10 else None])
+    with pytest.raises(ImageStoreError, match=r"(?s)10.pkl.*truncated.*keeps its 10 images"):
+        migrate(tmp_path / "in")
+    assert_holds(migrate(tmp_path / "in", skip_errors=True), np.delete(IMAGES, 10, axis=0))
