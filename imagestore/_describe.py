@@ -3,6 +3,7 @@
 from typing import Any
 
 from imagestore._backends import BACKENDS
+from imagestore._foreign import ForeignFile
 from imagestore._selection import Selection
 
 
@@ -19,7 +20,7 @@ def describe(selection: Selection) -> dict[str, Any]:
     """A store's facts, as values that JSON can hold."""
     folder, manifest = selection.snapshot.folder, selection.snapshot.manifest
     segments = [segment for field in manifest.fields.values() for segment in field.segments]
-    return {
+    facts = {
         "path": folder.where(),
         "backend": manifest.backend,
         "format_version": manifest.version,
@@ -37,6 +38,9 @@ def describe(selection: Selection) -> dict[str, Any]:
         },
         "columns": {column.name: str(column.type).replace("large_", "") for column in selection.index.schema},
     }
+    if isinstance(folder, ForeignFile):
+        facts |= {"backend": folder.format, "format_version": None, "dataset": folder.dataset}
+    return facts
 
 
 def one_line(selection: Selection) -> str:
@@ -46,7 +50,8 @@ def one_line(selection: Selection) -> str:
     kind = f" of {field['shape']} {field['dtype']}" if field["shape"] and field["dtype"] else ""
     fields = f", fields {list(facts['fields'])}, showing {selection.field!r}" if len(facts["fields"]) > 1 else ""
     view = "" if selection.positions is None else " view"
+    dataset = f" dataset {facts['dataset']!r}" if facts.get("dataset") else ""
     return (
         f"<ImageStore{view}: {facts['count']:,} images{kind}{fields}, columns {list(facts['columns'])}; "
-        f"{facts['backend']} at '{facts['stock_path']}'>"
+        f"{facts['backend']}{dataset} at '{facts['stock_path']}'>"
     )

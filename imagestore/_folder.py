@@ -114,9 +114,13 @@ class LocalFolder:
         except OSError as error:
             raise DiskError(f"Cannot read {self.where(name)}: {error}. Check the drive.") from error
 
-    def size(self, name: str) -> int:
+    def status(self, name: str) -> os.stat_result:
+        """A file's size and times."""
         with self._reading(name) as path:
-            return path.stat().st_size
+            return path.stat()
+
+    def size(self, name: str) -> int:
+        return self.status(name).st_size
 
     def read(self, name: str) -> bytes:
         with self._reading(name) as path:

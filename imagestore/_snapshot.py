@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from imagestore import _manifest
 from imagestore._errors import BadValueError, DamagedStoreError, PathNotFoundError
 from imagestore._folder import Folder, MissingFileError
+from imagestore._foreign import ForeignFile
 from imagestore._index.part import Part
 from imagestore._index.table import Index
 from imagestore._manifest import MANIFEST, Manifest
@@ -27,6 +28,8 @@ class Pin(NamedTuple):
 
 def read_manifest(folder: Folder) -> Manifest:
     """The latest committed state."""
+    if isinstance(folder, ForeignFile):
+        return folder.manifest()
     try:
         return _manifest.decode(folder.read(MANIFEST), folder.where(MANIFEST))
     except MissingFileError:
@@ -60,8 +63,9 @@ class Snapshot:
         known: Iterable[Part] = (),
     ) -> Self:
         """The latest snapshot, or the one that `pin` names. What `older` has mapped is used again."""
-        known = [*known, *(older.index.parts if older else ())]
         latest = read_manifest(folder)
+        older = older if older and older.manifest.uuid == latest.uuid else None
+        known = [*known, *(older.index.parts if older else ())]
         while True:
             try:
                 manifest = _pinned(folder, latest, pin) if pin else latest
@@ -100,7 +104,7 @@ def unmap_store(where: str) -> None:
 
 def _pinned(folder: Folder, latest: Manifest, pin: Pin) -> Manifest:
     if pin.uuid != latest.uuid:
-        why = "has been overwritten"
+        why = "has changed" if isinstance(folder, ForeignFile) else "has been overwritten"
     elif pin.generation < latest.oldest_generation:
         why = "has been edited and then pruned"
     else:

@@ -6,8 +6,9 @@ import google_crc32c
 import numpy as np
 
 from imagestore._arrays import Array, Ints
-from imagestore._errors import DamagedStoreError, ImageStoreError
+from imagestore._errors import BadValueError, DamagedStoreError, ImageStoreError
 from imagestore._folder import read_range
+from imagestore._foreign import ForeignFile
 from imagestore._index.part import Part, crc_column
 from imagestore._progress import progress
 from imagestore._read.segments import check_file
@@ -21,6 +22,8 @@ _NAMED = 20
 def read_checked(selection: Selection, positions: Ints) -> Array | list[Array]:
     """Whole images, checked. Copying them unchecked would give damaged pixels a fresh checksum."""
     images = selection.read(positions)
+    if isinstance(selection.snapshot.folder, ForeignFile):
+        return images
     if len(bad := _mismatched(selection, positions, images)):
         raise DamagedStoreError(
             f"The image with id {selection.id_of(bad[0])!r} in {selection.where} is damaged. store.verify() "
@@ -59,6 +62,11 @@ def _damaged_files(snapshot: Snapshot) -> Iterator[str]:
 
 def verify(selection: Selection) -> None:
     """Raise `DamagedStoreError` unless every file and each of the selection's images is as committed."""
+    if isinstance(selection.snapshot.folder, ForeignFile):
+        raise BadValueError(
+            f"{selection.snapshot.folder.where()} is a plain file with no checksums, so its pixels cannot be "
+            "verified. store.copy(dest) or `imagestore migrate` makes a store that has them."
+        )
     # Opened afresh: what is already mapped and checked says nothing about the files there now.
     snapshot = Snapshot.open(selection.snapshot.folder, pin=selection.snapshot.pin)
     parts = [Part.open(snapshot.folder, entry) for entry in snapshot.manifest.sources.parts]

@@ -31,7 +31,7 @@ def info(store: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(facts, indent=2))
         return
-    library = {"zarr": "zarr", "hdf5": "h5py"}[facts["backend"]]
+    library = {"zarr": "zarr", "hdf5": "h5py", "npy": "NumPy"}[facts["backend"]]
     lines = [
         ("Store", f"{facts['path']} ({facts['backend']})"),
         ("Images", f"{facts['count']:,}"),

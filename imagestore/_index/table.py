@@ -125,6 +125,8 @@ class Index:
     def chunks(self, name: str) -> pa.ChunkedArray:
         """A whole column, not copied. It keeps the table's files mapped, so it must not reach the user."""
         kind = self.schema.field(name).type
+        if name == "id" and not all(part.entry.size for part in self.parts):  # a plain file's ids are in no file
+            return pa.chunked_array([self.column(name)])
         return pa.chunked_array([part.column(name, kind) for part in self.parts], kind).slice(0, self.count)
 
     def column(self, name: str, positions: Ints | None = None) -> pa.Array:

@@ -1,6 +1,7 @@
 """`ImageStore`: a thin front over the reader and the writer."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,9 +9,11 @@ from typing import Any, Literal, Self
 from numpy.typing import DTypeLike
 
 from imagestore._copy import copy
-from imagestore._errors import BadTypeError, BadValueError
-from imagestore._folder import LocalFolder
+from imagestore._errors import BadTypeError, BadValueError, ReadOnlyError
+from imagestore._folder import Folder, LocalFolder
+from imagestore._foreign import ForeignFile
 from imagestore._layout import Field
+from imagestore._manifest import INDEX_NAME, MANIFEST, SEGMENT_NAME
 from imagestore._region import AnyRegion
 from imagestore._selection import Selection
 from imagestore._snapshot import Snapshot
@@ -26,6 +29,29 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(path) or not os.fspath(path):
         raise BadValueError(f"{path!r} is not a path on this machine. Give a folder, such as 'photos.zarr'.")
     return Path(path).expanduser().resolve()
+
+
+def _folder_at(path: str | os.PathLike[str], dataset: str | None, mmap: bool) -> Folder:
+    if not isinstance(dataset, str | None):
+        raise BadTypeError(f"dataset={dataset!r:.60} is not a name. Give a string, such as 'train/images'.")
+    root = local_path(path)
+    if os.path.isfile(root):
+        _refuse_part_of_store(root)
+        return ForeignFile(root, dataset, mapped=mmap)
+    if dataset is not None and os.path.isdir(root):
+        raise BadValueError(
+            f"dataset={dataset!r} is for a single HDF5 file, and {root} is a folder. For a store's further "
+            "images, use ImageStore.open(path).field(name)."
+        )
+    return LocalFolder(root, mapped=mmap)
+
+
+def _refuse_part_of_store(file: Path) -> None:
+    """One of our own files shows neither the ids nor which rows are committed."""
+    if re.fullmatch(rf"{MANIFEST}|store\.h5|zarr\.json|{SEGMENT_NAME}|{INDEX_NAME}", file.name):
+        for root in file.parents[:2]:
+            if os.path.isfile(root / MANIFEST):
+                raise BadValueError(f"{file} is one file of a store. Open its folder: ImageStore.open({str(root)!r}).")
 
 
 class ImageStore(Reading, Writing):
@@ -72,11 +98,14 @@ class ImageStore(Reading, Writing):
         path: str | os.PathLike[str],
         mode: Literal["r", "a"] = "r",
         *,
+        dataset: str | None = None,
         mmap: bool = True,
         timeout: float = writer.TIMEOUT,
     ) -> Self:
         """Open a store at its latest commit; mode "a" also writes.
 
+        `path` may also be your own HDF5 or .npy file, which is read in place, with ids from 0. `dataset` names
+        the images in an HDF5 file that has several.
         Use `mmap=False` on network and removable drives, where a lost mapping would kill the process.
         `timeout` is how many seconds a write waits for other writers.
 
@@ -87,8 +116,15 @@ class ImageStore(Reading, Writing):
             raise BadValueError(f"mode={mode!r} is not offered. Use 'r', 'a', or ImageStore.create(path).")
         if not (isinstance(timeout, int | float) and timeout >= 0):
             raise BadValueError(f"timeout={timeout!r} is not a number of seconds. Give 0 or more.")
-        folder = LocalFolder(local_path(path), mapped=mmap)
-        return cls._showing(Selection(Snapshot.open(folder)), writer.Writer(folder, timeout) if mode == "a" else None)
+        folder = _folder_at(path, dataset, mmap)
+        if mode == "r":
+            return cls._showing(Selection(Snapshot.open(folder)))
+        if not isinstance(folder, LocalFolder):
+            raise ReadOnlyError(
+                f"{folder.where()} can only be read. For a store that you can write to, use "
+                "ImageStore.open(path).copy('photos.zarr')."
+            )
+        return cls._showing(Selection(Snapshot.open(folder)), writer.Writer(folder, timeout))
 
     def copy(self, dest: str | os.PathLike[str], *, region: AnyRegion | None = None, **create_options: Any) -> Self:
         """Write this store or view as a new store, with its ids, columns and fields, and open that.
