@@ -6,6 +6,8 @@ import warnings
 
 import click
 
+from imagestore._cli.crop import crop
+from imagestore._cli.export import export
 from imagestore._cli.info import info
 from imagestore._cli.migrate import migrate
 from imagestore._cli.verify import verify
@@ -24,6 +26,8 @@ def commands() -> None:
     """
 
 
+commands.add_command(crop)
+commands.add_command(export)
 commands.add_command(info)
 commands.add_command(migrate)
 commands.add_command(verify)

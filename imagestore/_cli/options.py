@@ -1,8 +1,8 @@
 """The options that several commands share."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import click
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from imagestore._arrays import Array
 from imagestore._errors import BadValueError
 from imagestore._store import ImageStore
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 _INT = r"\s*([+-]?[0-9]{1,19})\s*"
 _SLICE = rf"(?:{_INT}|\s*):(?:{_INT}|\s*)"
@@ -48,7 +50,7 @@ ids_option = click.option(
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an earlier output at that path.")
 
 
-def region_option(*, required: bool = False) -> Any:
+def region_option(*, required: bool = False) -> Callable[[Command], Command]:
     """`--region`, whose value is a pair of slices or None."""
     return click.option(
         "--region",

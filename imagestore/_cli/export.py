@@ -1,0 +1,49 @@
+"""`imagestore export`."""
+
+from collections.abc import Sequence
+
+import click
+
+from imagestore import _export
+from imagestore._cli.options import chosen, ids_option, overwrite_option
+from imagestore._export.source import Source
+from imagestore._store import ImageStore, local_path
+
+format_option = click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(list(_export.FORMATS)),
+    help="Needed only where DEST's ending does not tell. png, tiff and npy-files are folders with a file per image.",
+)
+
+
+@click.command()
+@click.argument("store")
+@click.argument("dest")
+@format_option
+@ids_option
+@click.option("--field", "fields", metavar="NAME", multiple=True, help="Only this field. May be repeated.")
+@overwrite_option
+def export(
+    store: str, dest: str, format_name: str | None, ids: Sequence[str], fields: Sequence[str], overwrite: bool
+) -> None:
+    """Write STORE's images and index as plain files, without loss.
+
+    DEST ends in .h5, .zarr, .npy or .parquet, or is a new folder for PNG files. Every image is checked against
+    its checksum on the way, and DEST appears only once it is whole.
+
+    \b
+    Example:
+      imagestore export photos.zarr photos.h5
+      imagestore export photos.zarr pictures --ids 0:100
+    """
+    with ImageStore.open(store) as opened:
+        selection = chosen(opened, ids)._selection
+        write(Source(selection, fields or list(selection.snapshot.manifest.fields)), dest, format_name, overwrite)
+
+
+def write(source: Source, dest: str, format_name: str | None, overwrite: bool, noun: str = "image") -> None:
+    """Export, and say what was written."""
+    output, *sidecars = _export.export(source, local_path(dest), format_name, overwrite=overwrite)
+    index = "".join(f", and the index to {sidecar.name}" for sidecar in sidecars)
+    click.echo(f"Wrote {len(source):,} {noun}{'s' * (len(source) != 1)} to {output}{index}")
