@@ -149,8 +149,9 @@ def kind_of(value: Any, options: Options, depth: int = 0) -> Kind | None:
     kinds = _kinds_inside(value, options, depth)
     if not any(kinds):
         return None
-    is_pair = isinstance(value, tuple) and len(value) == 2
-    if isinstance(value, dict) or is_pair:
+    has_gaps = depth < 3 and len(kinds) < min(len(value), FEW)  # such as an image and None for its label
+    is_record = (has_gaps or len(value) == 2) if isinstance(value, tuple) else has_gaps and len(value) == 2
+    if isinstance(value, dict) or is_record:
         return Kind.NESTED
     # A long list with a few other things in it is a list of images, some of them broken.
     is_images = all(kind in SINGLE or (kind is None and len(value) > FEW) for kind in kinds)
