@@ -10,6 +10,7 @@ from imagestore._cli.crop import crop
 from imagestore._cli.export import export
 from imagestore._cli.info import info
 from imagestore._cli.migrate import migrate
+from imagestore._cli.show import show
 from imagestore._cli.verify import verify
 from imagestore._errors import ImageStoreError
 
@@ -30,6 +31,7 @@ commands.add_command(crop)
 commands.add_command(export)
 commands.add_command(info)
 commands.add_command(migrate)
+commands.add_command(show)
 commands.add_command(verify)
 
 

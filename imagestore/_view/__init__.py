@@ -1,0 +1,1 @@
+"""Looking at images: the notebook repr, contact sheets and the explorer. Everything here reads only what it shows."""

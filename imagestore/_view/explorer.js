@@ -1,0 +1,413 @@
+// The explorer's front end. It draws the page that Python sends, and asks Python for every change.
+// Ids, captions and column names only ever become text nodes or attribute values. Ids stay strings.
+
+const ICONS = {
+  first: "M11 4 7 8l4 4M4.5 4v8",
+  previous: "M10 4 6 8l4 4",
+  next: "m6 4 4 4-4 4",
+  last: "m5 4 4 4-4 4M11.5 4v8",
+  close: "m4.5 4.5 7 7m0-7-7 7",
+  tick: "m4 8.5 2.7 2.7L12 5.5",
+  up: "M8 13V3M4 7l4-4 4 4",
+  down: "M8 3v10M4 9l4 4 4-4",
+  filter: "M2.5 4h11M4.5 8h7M6.5 12h3",
+  copy: "M6 6h7v7H6zM3 10V3h7",
+};
+const DRAG_PIXELS = 5; // a shorter move is a click
+
+function h(tag, name, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  if (name) element.className = `ims-${name}`;
+  element.append(...children.flat().filter(Boolean));
+  return element;
+}
+
+function icon(name) {
+  const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
+  svg.setAttribute("viewBox", "0 0 16 16");
+  path.setAttribute("d", ICONS[name]);
+  svg.append(path);
+  return svg;
+}
+
+const button = (text, onclick, more = {}) => h("button", "button", { type: "button", onclick, ...more }, text);
+const iconButton = (name, title, onclick, more = {}) => button(icon(name), onclick, { title, ariaLabel: title, ...more });
+const faint = (text) => h("span", "faint", {}, text);
+const spacer = () => h("span", "spacer");
+const number = (value) => value.toLocaleString("en-US");
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+
+/** A drop-down of [text, value] pairs. */
+function menu(ariaLabel, choices, current, choose) {
+  const select = h("select", "", { ariaLabel }, choices.map(([text]) => h("option", "", {}, text)));
+  select.selectedIndex = Math.max(choices.findIndex(([, value]) => JSON.stringify(value) === JSON.stringify(current)), 0);
+  select.onchange = () => choose(choices[select.selectedIndex][1]);
+  return select;
+}
+
+const labelled = (text, ...rest) => h("label", "labelled", {}, faint(text), menu(text, ...rest));
+
+function entry(ariaLabel, properties, submit) {
+  const input = h("input", "", { ariaLabel, spellcheck: false, autocomplete: "off", ...properties });
+  input.onkeydown = (event) => event.key === "Enter" && submit(input.value);
+  return input;
+}
+
+function legend(keys) {
+  const swatch = (colour) => colour && h("i", "swatch", { style: `background:${colour}` });
+  return h("span", "legend", {}, keys.map(([text, colour]) => h("span", "", {}, swatch(colour), text)));
+}
+
+/** Put the outline of a box, [top, left, height, width] in image pixels, on a card's picture. */
+function placeBox(picture, box) {
+  const outline = picture.querySelector(".ims-box");
+  outline.hidden = !box;
+  if (!box) return;
+  const [top, left, height, width] = picture.card.window;
+  const shares = [(box[0] - top) / height, (box[1] - left) / width, box[2] / height, box[3] / width];
+  ["top", "left", "height", "width"].forEach((side, i) => (outline.style[side] = `${100 * shares[i]}%`));
+}
+
+/** The whole pixels between two pointer events, kept inside the image. Null if there are none. */
+function boxBetween(picture, start, end) {
+  const { window: shown, size } = picture.card;
+  const bounds = picture.getBoundingClientRect();
+  const [rows, columns] = [["clientY", bounds.top, bounds.height], ["clientX", bounds.left, bounds.width]].map(
+    ([axis, origin, extent], i) => {
+      const at = (event) => shown[i] + clamp((event[axis] - origin) / extent, 0, 1) * shown[i + 2];
+      const [low, high] = [Math.min(at(start), at(end)), Math.max(at(start), at(end))];
+      return [clamp(Math.floor(low), 0, size[i]), clamp(Math.ceil(high), 0, size[i])];
+    },
+  );
+  const box = [rows[0], columns[0], rows[1] - rows[0], columns[1] - columns[0]];
+  return box[2] > 0 && box[3] > 0 ? box : null;
+}
+
+class Explorer {
+  constructor(model) {
+    this.model = model;
+    this.waiting = new Map();
+    this.parts = Object.fromEntries(
+      ["top", "tools", "filters", "region", "message", "grid", "large", "bottom"].map((name) => [name, h("div", name)]),
+    );
+    const { top, tools, filters, region, message, grid, large, bottom } = this.parts;
+    const body = h("div", "body", {}, grid, large);
+    this.root = h("div", "explorer", { tabIndex: -1 }, top, tools, filters, message, body, region, bottom);
+    this.root.classList.add("tex2jax_ignore", "mathjax_ignore");
+    this.root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab would take our keys for its own
+    this.root.onkeydown = (event) => this.pressed(event);
+    this.root.onpointerenter = () => this.waiting.size || this.ask("sync");
+    this.jump = entry("Go to id", { placeholder: "Go to id", size: 14 }, (text) => this.jumpTo(text));
+    message.role = "alert";
+  }
+
+  get page() {
+    return this.model.get("_page");
+  }
+
+  /** Send a request. The promise gives its result; a failure is shown instead. */
+  ask(name, ...values) {
+    const ticket = Math.random().toString(36); // several views may share one model
+    const quiet = name === "sync";
+    if (!quiet) this.say("");
+    if (!quiet) this.root.ariaBusy = "true";
+    return new Promise((resolve) => {
+      this.waiting.set(ticket, resolve);
+      this.model.send({ ticket, do: name, with: values });
+    });
+  }
+
+  answered({ ticket, result, error }) {
+    const resolve = this.waiting.get(ticket);
+    if (!this.waiting.delete(ticket)) return;
+    if (!this.waiting.size) {
+      this.root.ariaBusy = "false";
+      this.heading = undefined;
+    }
+    if (error) this.say(error);
+    else resolve(result);
+  }
+
+  say(text) {
+    this.parts.message.textContent = text;
+  }
+
+  /** Redraw one part. The control that had the focus gets it back. */
+  fill(name, ...children) {
+    const part = this.parts[name];
+    const active = part.getRootNode().activeElement;
+    const focused = part.contains(active);
+    part.replaceChildren(...children.flat().filter(Boolean));
+    if (!focused) return;
+    const same = (control) => control.ariaLabel && control.ariaLabel === active.ariaLabel && !control.disabled;
+    ([...part.querySelectorAll("button, input, select")].find(same) ?? this.root).focus({ preventScroll: true });
+  }
+
+  pressed(event) {
+    if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
+    const large = this.model.get("_enlarged");
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (step) this.step(step);
+    else if (large && event.key === "Escape") this.ask("enlarge", null);
+    else if (large && event.key === "x") this.toggle(large, event);
+    else return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+
+  /** Go on by pages, or by images if one is enlarged. Steps add up while Python is still answering. */
+  step(by, large = this.model.get("_enlarged")) {
+    const from = this.heading ?? (large ? large.ordinal : this.page.page);
+    this.heading = clamp(from + by, 0, (large ? this.page.count : this.pageCount) - 1);
+    this.ask(large ? "enlarge" : "page", this.heading);
+  }
+
+  get pageCount() {
+    return Math.max(Math.ceil(this.page.count / this.page.page_size), 1);
+  }
+
+  async jumpTo(text) {
+    const id = await this.ask("jump", text);
+    const found = [...this.parts.grid.children].find((element) => element.card?.id === id);
+    this.parts.grid.querySelector(".ims-found")?.classList.remove("ims-found");
+    found?.classList.add("ims-found");
+  }
+
+  async copy(text, control) {
+    try {
+      await navigator.clipboard.writeText(text);
+      control.firstChild.replaceWith(icon("tick"));
+      setTimeout(() => control.firstChild.replaceWith(icon("copy")), 1200);
+    } catch {
+      this.say(`The browser would not copy it. Copy it from here: ${text}`);
+    }
+  }
+
+  /** Tick or untick a card; with Shift, all those since the last one. */
+  toggle(card, event) {
+    const ids = this.page.cards.map(({ id }) => id);
+    const ends = [ids.indexOf(event.shiftKey ? this.anchor : card.id), ids.indexOf(card.id)].filter((at) => at >= 0);
+    this.anchor = card.id;
+    const ticked = this.model.get("_ticks").ids.includes(card.id);
+    this.ask("select", ids.slice(Math.min(...ends), Math.max(...ends) + 1), !ticked);
+  }
+
+  draw() {
+    const { cards, cell } = this.page;
+    this.drawTools();
+    this.drawFilters();
+    this.drawRegion();
+    this.root.style.setProperty("--ims-cell", `${cell[0]} / ${cell[1]}`);
+    const nothing = h("p", "nothing", {}, this.page.filters.length ? "No image passes these filters." : "No images yet.");
+    this.fill("grid", cards.length ? cards.map((card, i) => this.card(card, i)) : nothing);
+    this.fitColumns();
+    this.drawLarge();
+  }
+
+  /** Choose how many cards make a row, preferring a count that fills the last one. */
+  fitColumns() {
+    const { cell, page_size: size } = this.page;
+    const ideal = Math.max(this.parts.grid.clientWidth / (cell[0] + 14), 1);
+    const near = [0, -1, 1].map((by) => Math.round(ideal) + by).filter((count) => Math.abs(count - ideal) <= ideal / 4);
+    this.root.style.setProperty("--ims-columns", near.find((count) => size % count === 0) ?? Math.round(ideal));
+  }
+
+  drawTools() {
+    const { title, kind, columns, fields, field, mask, captions, sort, descending } = this.page;
+    const names = (some) => some.map(({ name }) => [name, name]);
+    const captionSets = [[], ...(captions.length > 1 ? [captions] : []), ...columns.slice(1).map(({ name }) => [name])];
+    const captionChoices = captionSets.map((set) => [set.join(", ") || "none", set]);
+    const layers = fields.flatMap((name) => [
+      [name, [name, null]],
+      ...fields.filter((over) => over !== name && over !== "image").map((over) => [`${name} + ${over}`, [name, over]]),
+    ]);
+    this.fill("top", h("b", "title", {}, title), faint(kind), spacer(), this.jump);
+    this.fill(
+      "tools",
+      button([icon("filter"), "Filter"], () => this.editFilter(), { ariaLabel: "Filter" }),
+      this.page.filters.map((filter, i) => this.filterChip(filter, i)),
+      spacer(),
+      labelled("Sort", [["as stored", null], ...names(columns.filter((column) => column.sortable))], sort, (name) =>
+        this.ask("sort", name, descending),
+      ),
+      sort !== null && iconButton(descending ? "down" : "up", "Reverse the order", () => this.ask("sort", sort, !descending)),
+      columns.length > 1 && labelled("Caption", captionChoices, captions, (set) => this.ask("caption", set)),
+      fields.length > 1 && labelled("Show", layers, [field, mask], (layer) => this.ask("layer", ...layer)),
+    );
+  }
+
+  filterChip([column, test, value], i) {
+    const remove = () => this.ask("filter", this.page.filters.filter((_, other) => other !== i));
+    return h("span", "chip", {}, h("span", "", {}, `${column} ${test} ${value}`), iconButton("close", "Remove filter", remove));
+  }
+
+  editFilter() {
+    const { columns, captions } = this.page;
+    const column = columns.find(({ name }) => name === captions[0]) ?? columns[0];
+    this.draft = this.draft ? undefined : { column, test: column.tests[0], value: "" };
+    this.drawFilters();
+    this.parts.filters.querySelector("input")?.focus();
+  }
+
+  drawFilters() {
+    const draft = this.draft;
+    if (!draft) return this.fill("filters");
+    const change = (changes) => {
+      Object.assign(draft, changes);
+      this.drawFilters();
+    };
+    const needsValue = !draft.test.startsWith("is ");
+    const apply = async () => {
+      await this.ask("filter", [...this.page.filters, [draft.column.name, draft.test, needsValue ? draft.value : ""]]);
+      this.draft = undefined;
+      this.drawFilters();
+    };
+    const oninput = (event) => (draft.value = event.target.value);
+    this.fill(
+      "filters",
+      faint("Keep images whose"),
+      menu("Column", this.page.columns.map((column) => [column.name, column]), draft.column, (column) =>
+        change({ column, test: column.tests[0] }),
+      ),
+      menu("Test", draft.column.tests.map((test) => [test, test]), draft.test, (test) => change({ test })),
+      needsValue && entry("Value", { placeholder: "value", value: draft.value, oninput }, apply),
+      h("button", "primary", { type: "button", onclick: apply }, "Apply"),
+      iconButton("close", "Cancel", () => this.editFilter()),
+    );
+  }
+
+  drawRegion() {
+    const { region, crop } = this.page;
+    if (!region) return this.fill("region");
+    const mode = (text, on) => button(text, () => this.ask("crop", on), { ariaPressed: `${on === crop}` });
+    const copy = button([icon("copy"), "Copy"], () => this.copy(region, copy), { ariaLabel: "Copy the region" });
+    this.fill(
+      "region",
+      h("span", "modes", {}, mode("Boxes", false), mode("Crops", true)),
+      h("code", "code", {}, region),
+      copy,
+      spacer(),
+      iconButton("close", "Remove the box", () => this.ask("box", null)),
+    );
+  }
+
+  stage(card, click) {
+    if (card.error) return h("div", "stage", { onclick: click }, h("span", "unreadable", { title: card.error }, card.error));
+    const image = h("img", "", { src: card.src, alt: card.name, draggable: false });
+    image.classList.toggle("ims-sharp", 1.5 * card.pixels <= card.drawn[0]);
+    const picture = h("div", "picture", { card }, image, h("div", "box"));
+    picture.style.setProperty("--ims-aspect", card.drawn[0] / card.drawn[1]);
+    picture.onpointerdown = (start) => start.button === 0 && this.drag(picture, start, click);
+    placeBox(picture, card.box);
+    return h("div", "stage", {}, picture);
+  }
+
+  /** Follow a press on a picture: a drag draws the same box on every card, and anything less is a click. */
+  drag(picture, start, click) {
+    start.preventDefault();
+    this.root.focus({ preventScroll: true });
+    picture.setPointerCapture(start.pointerId);
+    const all = [...this.root.querySelectorAll(".ims-picture")];
+    let moved = false;
+    picture.onpointermove = (event) => {
+      moved ||= Math.hypot(event.clientX - start.clientX, event.clientY - start.clientY) > DRAG_PIXELS;
+      const box = boxBetween(picture, start, event);
+      if (moved) all.forEach((other) => placeBox(other, box));
+    };
+    picture.onpointerup = picture.onpointercancel = (event) => {
+      picture.onpointermove = picture.onpointerup = picture.onpointercancel = null;
+      const box = moved && event.type === "pointerup" && boxBetween(picture, start, event);
+      if (box) return this.ask("box", box);
+      all.forEach((other) => placeBox(other, other.card.box));
+      if (!moved && event.type === "pointerup") click?.(event);
+    };
+  }
+
+  tick(card) {
+    const onclick = (event) => this.toggle(card, event);
+    const onmousedown = (event) => event.stopPropagation(); // with Shift, JupyterLab would select cells
+    const ariaLabel = `Select ${card.name}`;
+    return h("button", "tick", { type: "button", role: "checkbox", ariaLabel, card, onclick, onmousedown }, icon("tick"));
+  }
+
+  card(card, i) {
+    const enlarge = () => this.ask("enlarge", this.page.page * this.page.page_size + i);
+    const click = (event) => (event.shiftKey || event.ctrlKey || event.metaKey ? this.toggle(card, event) : enlarge());
+    const named = card.values.length > 1;
+    const values = card.values.map(([name, text]) =>
+      h("span", "value", { title: `${name}: ${text}` }, named && faint(`${name} `), text),
+    );
+    const name = h("button", "name", { type: "button", title: card.name, onclick: enlarge }, h("bdi", "", {}, card.name));
+    return h("div", "card", { card }, this.stage(card, click), this.tick(card), h("div", "caption", {}, name, values));
+  }
+
+  drawLarge() {
+    const card = this.model.get("_enlarged");
+    this.root.classList.toggle("ims-enlarged", Boolean(card));
+    if (!card) this.fill("large");
+    else {
+      const { count } = this.page;
+      const rows = card.values.flatMap(([name, text]) => [h("dt", "", {}, name), h("dd", "", {}, text)]);
+      const steps = h(
+        "div",
+        "steps",
+        {},
+        iconButton("previous", "Previous image", () => this.step(-1), { disabled: !card.ordinal }),
+        iconButton("next", "Next image", () => this.step(1), { disabled: card.ordinal === count - 1 }),
+        faint(`${number(card.ordinal + 1)} of ${number(count)}`),
+        spacer(),
+        iconButton("close", "Back to the page", () => this.ask("enlarge", null)),
+      );
+      const title = h("div", "steps", {}, this.tick(card), h("b", "title", {}, card.name));
+      const facts = h("div", "facts", {}, steps, title, faint(card.kind), h("dl", "", {}, rows), legend(card.legend));
+      this.fill("large", this.stage(card), facts);
+    }
+    this.drawBottom();
+  }
+
+  drawBottom() {
+    const { cards, page, legend: keys } = this.page;
+    const { count, ids } = this.model.get("_ticks");
+    for (const tick of this.root.querySelectorAll(".ims-tick")) tick.ariaChecked = `${ids.includes(tick.card.id)}`;
+    const last = this.pageCount - 1;
+    const go = (target) => this.ask("page", clamp(target, 0, last));
+    const typed = (text) => (/^\s*[\d,]*\d\s*$/.test(text) ? go(text.replaceAll(",", "") - 1) : this.say("Type a page number."));
+    const copy = iconButton("copy", "Copy the selected ids", async () => this.copy(await this.ask("selected_code"), copy));
+    const none = iconButton("close", "Select none", () => this.ask("select_none"));
+    const all = () => this.ask("select", cards.map(({ id }) => id), true);
+    const hint = faint("Click to enlarge, drag to crop");
+    this.fill(
+      "bottom",
+      button("Select page", all, { ariaLabel: "Select page", disabled: ids.length === cards.length }),
+      count > 0 && h("span", "chip", {}, h("span", "", {}, `${number(count)} selected`), copy, none),
+      keys.length ? legend(keys) : !count && cards.length > 0 && hint,
+      spacer(),
+      h(
+        "span",
+        "pager",
+        {},
+        iconButton("first", "First page", () => go(0), { disabled: !page }),
+        iconButton("previous", "Previous page", () => this.step(-1, null), { disabled: !page }),
+        entry("Page", { value: number(page + 1), size: number(last + 1).length + 1, inputMode: "numeric" }, typed),
+        faint(`of ${number(last + 1)}`),
+        iconButton("next", "Next page", () => this.step(1, null), { disabled: page === last }),
+        iconButton("last", "Last page", () => go(last), { disabled: page === last }),
+      ),
+    );
+  }
+}
+
+function render({ model, el }) {
+  const explorer = new Explorer(model);
+  model.on("change:_page", () => explorer.draw());
+  model.on("change:_enlarged", () => explorer.drawLarge());
+  model.on("change:_ticks", () => explorer.drawBottom());
+  model.on("msg:custom", (reply) => explorer.answered(reply));
+  el.append(explorer.root);
+  explorer.draw();
+  const resized = new ResizeObserver(() => requestAnimationFrame(() => explorer.fitColumns()));
+  resized.observe(explorer.root);
+  return () => resized.disconnect();
+}
+
+export default { render };

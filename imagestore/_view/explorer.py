@@ -1,0 +1,192 @@
+"""The explorer widget. Python holds all its state; the browser sends requests and draws one page."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import numpy as np
+import traitlets
+
+from imagestore._arrays import Ints
+from imagestore._errors import BadValueError, ImageStoreError, UnknownKeyError
+from imagestore._index.ids import parse_ids, to_arrow
+from imagestore._index.table import MISSING
+from imagestore._region import AnyRegion, Region, box_count, resolve
+from imagestore._selection import Selection
+from imagestore._snapshot import Pin
+from imagestore._view import pages, query
+from imagestore._view.pages import Settings
+from imagestore._view.style import Style
+from imagestore._view.text import printable
+
+_HERE = Path(__file__).parent
+
+
+class Explorer(anywidget.AnyWidget):
+    """Pages through a store in a notebook. `selected` and `region` can be read, set and observed.
+
+    Example:
+        explorer = store.explore()
+        explorer                                          # tick some images, drag a box, and then:
+        store.update(explorer.selected, {"label": 3})
+        crops = store.crop(explorer.selected, explorer.region)
+    """
+
+    _esm = (_HERE / "explorer.js").read_text("utf-8")
+    _css = (_HERE / "explorer.css").read_text("utf-8")
+
+    selected: Any = traitlets.Any(help="The ids of the ticked images, as a list in the order of ticking.")
+    region: Any = traitlets.Any(help="The box, or None.")
+
+    _page: Any = traitlets.Dict().tag(sync=True)
+    _enlarged: Any = traitlets.Dict(None, allow_none=True).tag(sync=True)
+    _ticks: Any = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, source: Callable[[], Selection], style: Style, region: AnyRegion | None, page_size: int) -> None:
+        # No selection is kept, only the way to the handle's: closing the store then frees its files.
+        self._source = source
+        self._own_style, self._own_field = style, source().field
+        self._settings = Settings(style, self._own_field, page_size, region=_one_box(source(), region))
+        self._pin: Pin | None = None
+        self._order: Ints | None = None
+        self._ready = False
+        super().__init__(selected=[], region=region)
+        self._ready = True
+        self.refresh()
+        self.on_msg(self._answer)
+
+    def refresh(self) -> None:
+        """Show what the store holds now. Moving the pointer onto the explorer does this too.
+
+        Example:
+            store.delete(explorer.selected)
+            explorer.refresh()
+        """
+        self._change()
+
+    def __repr__(self) -> str:
+        return f"<Explorer of {self._page.get('title')}, {len(self.selected or ()):,} selected>"
+
+    @traitlets.validate("selected")
+    def _checked_ids(self, proposal: Any) -> list[Any]:
+        ids = parse_ids(proposal["value"])
+        if len(ids):
+            self._source().locate(ids)
+        return list(dict.fromkeys(to_arrow(ids).to_pylist()))
+
+    @traitlets.validate("region")
+    def _checked_region(self, proposal: Any) -> AnyRegion | None:
+        return _one_box(self._source(), proposal["value"])
+
+    @traitlets.observe("region")
+    def _show_region(self, _: Any) -> None:
+        if self._ready and self.region is not self._settings.region:
+            self._change(region=self.region, crop=self._settings.crop and self.region is not None)
+
+    @traitlets.observe("selected")
+    def _show_ticks(self, _: Any = None) -> None:
+        visible = {card["id"] for card in self._page.get("cards", ())}
+        self._ticks = {"count": len(self.selected), "ids": sorted(visible.intersection(map(str, self.selected)))}
+
+    def _shown(self, order: Ints | None, field: str) -> Selection:
+        return Selection(self._source().snapshot, order, field)
+
+    def _change(self, enlarge: int | None = None, **changes: Any) -> None:
+        """Draw the page with these settings changed. If that fails, nothing changes."""
+        whole, old, order = self._source(), self._settings, self._order
+        new, moved_on = replace(old, **changes), whole.snapshot.pin != self._pin
+        if moved_on or (new.filters, new.sort, new.descending) != (old.filters, old.sort, old.descending):
+            order = query.arrange(whole, new.filters, new.sort, new.descending)
+        shown = self._shown(order, new.field)
+        new = replace(new, page=max(min(new.page, (len(shown) - 1) // new.page_size), 0))
+        page = self._page if new == old and not moved_on else pages.page(whole, shown, new)
+        large = None if enlarge is None or enlarge >= len(shown) else pages.enlarged(shown, enlarge, new)
+        self._settings, self._order, self._pin = new, order, whole.snapshot.pin
+        with self.hold_sync():
+            self._page, self._enlarged, self.region = page, large, new.region
+            if moved_on and self.selected:
+                found = whole.find(parse_ids(self.selected)) != MISSING
+                self.selected = [id_ for id_, here in zip(self.selected, found, strict=True) if here]
+            self._show_ticks()
+
+    def _answer(self, _: Any, request: dict[str, Any], buffers: Any = None) -> None:
+        """Carry out one request from the browser, and reply with its result or with why it failed."""
+        reply = {"ticket": request["ticket"]}
+        try:
+            reply["result"] = getattr(self, f"_on_{request['do']}")(*request["with"])
+        except Exception as error:  # raised from here, it would go to a log that few users know of
+            known = isinstance(error, ImageStoreError)
+            reply["error"] = printable(str(error) if known else f"{type(error).__name__}: {error}")
+        self.send(reply)
+
+    def _on_sync(self) -> None:
+        if self._source().snapshot.pin != self._pin:
+            self._change()
+
+    def _on_page(self, number: int) -> None:
+        self._change(page=number)
+
+    def _on_filter(self, filters: list[list[str]]) -> None:
+        self._change(filters=tuple(query.Filter(*parts) for parts in filters), page=0)
+
+    def _on_sort(self, column: str | None, descending: bool) -> None:
+        self._change(sort=column, descending=descending and column is not None, page=0)
+
+    def _on_caption(self, columns: list[str]) -> None:
+        self._change(style=replace(self._settings.style, captions=tuple(columns)))
+
+    def _on_layer(self, field: str, mask: str | None) -> None:
+        # The channels and the contrast were chosen for the field that the explorer opened with.
+        own = self._own_style if field == self._own_field else Style(self._own_style.size)
+        self._change(field=field, style=replace(own, captions=self._settings.style.captions, mask=mask))
+
+    def _on_box(self, box: list[int] | None) -> None:
+        region = None if box is None else Region(top=box[0], left=box[1], height=box[2], width=box[3])
+        self._change(self._enlarged and self._enlarged["ordinal"], region=region, crop=box is not None)
+
+    def _on_crop(self, crop: bool) -> None:
+        self._change(crop=crop)
+
+    def _on_enlarge(self, ordinal: int | None) -> None:
+        self._change(ordinal, page=self._settings.page if ordinal is None else ordinal // self._settings.page_size)
+
+    def _on_jump(self, text: str) -> str:
+        self._on_sync()
+        id_ = self._id(text)
+        ordinal = position = int(self._source().index.find(parse_ids(id_))[0])
+        if position != MISSING and self._order is not None:
+            ordinal = next(iter(np.flatnonzero(self._order == position).tolist()), MISSING)
+        if ordinal == MISSING:
+            hidden = position != MISSING and self._settings.filters
+            raise UnknownKeyError(f"The id {id_!r} {'does not pass the filters' if hidden else 'is not here'}.")
+        self._change(page=ordinal // self._settings.page_size)
+        return str(id_)
+
+    def _on_select(self, texts: list[str], ticked: bool) -> None:
+        self._on_sync()  # ids that were deleted meanwhile must not block this
+        ids = dict.fromkeys(map(self._id, texts))
+        self.selected = [*self.selected, *ids] if ticked else [id_ for id_ in self.selected if id_ not in ids]
+
+    def _on_select_none(self) -> None:
+        self.selected = []
+
+    def _on_selected_code(self) -> str:
+        return repr(self.selected)
+
+    def _id(self, text: str) -> int | str:
+        if self._source().index.has_string_ids:
+            return text
+        try:
+            return int(text)
+        except ValueError:
+            raise BadValueError(f"{text!r:.60} is not an id here. The ids are whole numbers.") from None
+
+
+def _one_box(selection: Selection, region: AnyRegion | None) -> AnyRegion | None:
+    if region is not None:
+        if box_count(region) is not None:
+            raise BadValueError("The explorer takes one box for all images. For a box per id, use show(ids, region).")
+        resolve(region, *(selection.reader.layout.size or (2**30, 2**30)))
+    return region
