@@ -7,16 +7,23 @@ Example:
 """
 
 from imagestore._errors import DamagedStoreError, ImageStoreError
+from imagestore._feed.crops import CenterCrop, GridCrop, RandomCrop, RandomResizedCrop
+from imagestore._feed.feed import Feed
 from imagestore._layout import Field
 from imagestore._migrate import migrate
 from imagestore._region import Region
 from imagestore._store import ImageStore
 
 __all__ = [
+    "CenterCrop",
     "DamagedStoreError",
+    "Feed",
     "Field",
+    "GridCrop",
     "ImageStore",
     "ImageStoreError",
+    "RandomCrop",
+    "RandomResizedCrop",
     "Region",
     "migrate",
 ]

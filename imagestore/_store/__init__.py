@@ -19,6 +19,7 @@ from imagestore._selection import Selection
 from imagestore._snapshot import Snapshot
 from imagestore._store.looking import Looking
 from imagestore._store.reading import Reading
+from imagestore._store.training import Training
 from imagestore._store.writing import Writing
 from imagestore._write import writer
 
@@ -55,7 +56,7 @@ def _refuse_part_of_store(file: Path) -> None:
                 raise BadValueError(f"{file} is one file of a store. Open its folder: ImageStore.open({str(root)!r}).")
 
 
-class ImageStore(Reading, Writing, Looking):
+class ImageStore(Reading, Writing, Looking, Training):
     """A folder of images with an index table, or a view of one. Images go by id, never by position.
 
     Example:

@@ -1,0 +1,188 @@
+"""The crops that a feed can cut, each a rule from an image's size to boxes."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from imagestore._arrays import Array, Ints, PerItem, divide_up
+from imagestore._errors import BadValueError
+from imagestore._feed import checks
+from imagestore._layout import MAIN_FIELD
+from imagestore._region import Boxes
+
+_TRIES = 10  # for a random box that fits, as in torchvision
+
+
+class Images(NamedTuple):
+    """What a crop may go by, for each sample."""
+
+    height: PerItem
+    width: PerItem
+    patch: Ints  # which of its image's patches the sample is
+    uniform: Callable[[int], Array]  # gives this many rows of random floats from 0 up to 1
+
+
+@dataclass(frozen=True)
+class Crop(ABC):
+    """A rule for cutting patches that come out `height` by `width`."""
+
+    height: int
+    width: int
+
+    def __post_init__(self) -> None:
+        self._require_whole(height=1, width=1)
+
+    def _require_whole(self, **least: int) -> None:
+        for name, bound in least.items():
+            vars(self)[name] = checks.whole(f"{type(self).__name__}'s {name}", getattr(self, name), bound)
+
+    def _count(self, height: PerItem, width: PerItem) -> PerItem:
+        """How many patches an epoch cuts from images of these sizes."""
+        return 1
+
+    @abstractmethod
+    def _boxes(self, images: Images) -> Boxes:
+        """Where each sample lies in its image."""
+
+
+@dataclass(frozen=True)
+class CenterCrop(Crop):
+    """The middle of each image. Where the margins cannot be equal, the upper and the left one are the smaller.
+
+    Example:
+        store.batches(64, CenterCrop(50, 50))
+    """
+
+    def _boxes(self, images: Images) -> Boxes:
+        return Boxes((images.height - self.height) // 2, (images.width - self.width) // 2, self.height, self.width)
+
+
+@dataclass(frozen=True)
+class RandomCrop(Crop):
+    """A box at a random place in each image, or `patches` of them, each a sample of its own.
+
+    A box may reach up to `padding` pixels past the edge. Those are 0 unless `batches` is given another `pad`.
+
+    Example:
+        store.batches(64, RandomCrop(32, 32, padding=4), shuffle=True, pad="reflect")
+    """
+
+    _: KW_ONLY
+    padding: int = 0
+    patches: int = 1
+
+    def __post_init__(self) -> None:
+        self._require_whole(height=1, width=1, padding=0, patches=1)
+
+    def _count(self, height: PerItem, width: PerItem) -> PerItem:
+        return self.patches
+
+    def _boxes(self, images: Images) -> Boxes:
+        down, across = images.uniform(2)
+        top = _offset(down, images.height + 2 * self.padding - self.height) - self.padding
+        left = _offset(across, images.width + 2 * self.padding - self.width) - self.padding
+        return Boxes(top, left, self.height, self.width)
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Crop):
+    """A box of random area and shape, resized to `height` by `width`.
+
+    `scale` bounds the box's share of the image's area, and `ratio` its width over its height. The fields named
+    in `interpolate` are resized bilinearly, with antialiasing. All others take the nearest pixel, as masks must.
+
+    Example:
+        store.batches(64, RandomResizedCrop(224, 224, scale=(0.3, 1)), shuffle=True, fields=["mask"])
+    """
+
+    _: KW_ONLY
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    patches: int = 1
+    interpolate: Iterable[str] = (MAIN_FIELD,)
+
+    def __post_init__(self) -> None:
+        self._require_whole(height=1, width=1, patches=1)
+        vars(self).update(
+            scale=_bounds("scale", self.scale, 1, "(0.08, 1)"),
+            ratio=_bounds("ratio", self.ratio, 1e9, "(3 / 4, 4 / 3)"),
+            interpolate=checks.names("interpolate", self.interpolate),
+        )
+
+    def _count(self, height: PerItem, width: PerItem) -> PerItem:
+        return self.patches
+
+    def _boxes(self, images: Images) -> Boxes:
+        draws = images.uniform(2 + 2 * _TRIES)
+        areas = (self.scale[0] + (self.scale[1] - self.scale[0]) * draws[2::2]) * (images.height * images.width)
+        ratios = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** draws[3::2]
+        heights, widths = _pixels(np.sqrt(areas / ratios)), _pixels(np.sqrt(areas * ratios))
+        fits = (heights <= images.height) & (widths <= images.width)
+        found, first = fits.any(axis=0), (fits.argmax(axis=0), np.arange(fits.shape[1]))
+        # With no luck, it is the largest box of an allowed shape, in the middle.
+        height = np.where(found, heights[first], np.minimum(images.height, _pixels(images.width / self.ratio[0])))
+        width = np.where(found, widths[first], np.minimum(images.width, _pixels(images.height * self.ratio[1])))
+        down, across = np.where(found, draws[:2], 0.5)
+        return Boxes(_offset(down, images.height - height), _offset(across, images.width - width), height, width)
+
+
+@dataclass(frozen=True)
+class GridCrop(Crop):
+    """Patches that cover each image, row by row. Batches say where: "top", "left", "bottom" and "right".
+
+    Patches are `stride` apart, an int or (down, across), and by default touch. The last in each direction is moved
+    back to end at the image's edge.
+
+    Example:
+        store.batches(64, GridCrop(256, 256, stride=224))
+    """
+
+    _: KW_ONLY
+    stride: int | tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = (self.height, self.width) if self.stride is None else self.stride
+        pair = given if isinstance(given, tuple | list) and len(given) == 2 else (given, given)
+        vars(self)["stride"] = tuple(checks.whole("GridCrop's stride", step, 1) for step in pair)
+
+    def _grid(self, height: PerItem, width: PerItem) -> tuple[PerItem, PerItem, PerItem, PerItem]:
+        """The last patch's top and left, and the number of patches down and across."""
+        assert isinstance(self.stride, tuple)
+        top, left = np.maximum(height - self.height, 0), np.maximum(width - self.width, 0)
+        return top, left, divide_up(top, self.stride[0]) + 1, divide_up(left, self.stride[1]) + 1
+
+    def _count(self, height: PerItem, width: PerItem) -> PerItem:
+        return math.prod(self._grid(height, width)[2:])
+
+    def _boxes(self, images: Images) -> Boxes:
+        assert isinstance(self.stride, tuple)
+        last_top, last_left, _, across = self._grid(images.height, images.width)
+        row, column = np.divmod(images.patch, across)
+        top, left = np.minimum(row * self.stride[0], last_top), np.minimum(column * self.stride[1], last_left)
+        return Boxes(top, left, self.height, self.width)
+
+
+def _offset(uniform: Array, room: PerItem) -> Ints:
+    """An int from 0 to `room`, which is negative where the box is larger than the image."""
+    offsets: Ints = (uniform * (abs(room) + 1)).astype(np.int64) + np.minimum(room, 0)
+    return offsets
+
+
+def _pixels(lengths: PerItem) -> Ints:
+    pixels: Ints = np.maximum(np.rint(lengths), 1).astype(np.int64)
+    return pixels
+
+
+def _bounds(name: str, value: Any, most: float, example: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, value)
+        if 0 < low <= high <= most:
+            return low, high
+    except (TypeError, ValueError):
+        pass
+    raise BadValueError(f"{name}={value!r:.60} is not a range above 0 and up to {most:g}. Give one such as {example}.")

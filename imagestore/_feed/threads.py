@@ -1,0 +1,59 @@
+"""Working ahead of the user, and on several cores. No thread outlives its work, so a fork has none to break."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+from imagestore import _memory
+from imagestore._errors import BadValueError
+
+Job = TypeVar("Job")
+Done = TypeVar("Done")
+
+_JOBS_AHEAD = 2
+_MOST_THREADS = 8
+_STEPS_A_THREAD = 4  # with fewer, starting a thread costs more than it saves
+
+
+class Ahead:
+    """One background thread that runs jobs in order."""
+
+    def __init__(self) -> None:
+        self._process = os.getpid()
+        self._thread = threading.local()
+        self._pool = ThreadPoolExecutor(1, "imagestore-feed", setattr, (self._thread, "is_ours", True))
+
+    def map(self, work: Callable[[Job], Done], jobs: Iterable[Job]) -> Generator[Done, None, None]:
+        """The results, or the first error. Dropping the generator stops the thread."""
+        jobs = iter(jobs)
+        try:
+            pending = deque(self._pool.submit(work, job) for job in islice(jobs, _JOBS_AHEAD))
+            while pending:
+                if os.getpid() != self._process:
+                    raise BadValueError("This loop over a feed began before the process forked. Start a new one.")
+                done = pending.popleft().result()
+                pending.extend(self._pool.submit(work, job) for job in islice(jobs, 1))
+                yield done
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        """Drop the jobs that wait, and see the running one out."""
+        if os.getpid() == self._process:
+            # The garbage collector can end a loop from any thread, and ours cannot wait for itself.
+            self._pool.shutdown(wait=not hasattr(self._thread, "is_ours"), cancel_futures=True)
+
+
+def on_all_cores(work: Callable[[slice], None], steps: list[slice]) -> None:
+    """Run steps that spend their time in NumPy, which lets other threads run meanwhile."""
+    threads = min(len(steps) // _STEPS_A_THREAD, _MOST_THREADS, _memory.cores())
+    if threads > 1:
+        with ThreadPoolExecutor(threads, "imagestore-feed") as pool:
+            list(pool.map(work, steps))
+    else:
+        for step in steps:
+            work(step)

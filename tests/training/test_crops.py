@@ -1,0 +1,253 @@
+"""Boxes, flips and conversions, against NumPy and Pillow."""
+
+import pickle
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from imagestore import CenterCrop, GridCrop, ImageStore, ImageStoreError, RandomCrop, RandomResizedCrop, Region
+from tests.kinds import assert_same, random_images
+from tests.training.support import as_lists, box_of, flipped_as, joined, samples_of
+
+
+def pillow_resized(image, height, width, how):
+    planes = np.atleast_3d(image).astype("float32").transpose(2, 0, 1)
+    resized = [np.asarray(Image.fromarray(plane).resize((width, height), how)) for plane in planes]
+    return np.stack(resized, axis=-1).reshape(height, width, *image.shape[2:])
+
+
+def nearest(image, height, width):
+    """Pillow's rule in exact arithmetic: the pixel under the new pixel's centre."""
+    ys = [(2 * y + 1) * image.shape[0] // (2 * height) for y in range(height)]
+    return image[np.ix_(ys, [(2 * x + 1) * image.shape[1] // (2 * width) for x in range(width)])]
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_every_crop_gives_image_and_mask_one_box_and_flip(kind, mmap, new_store, small_shards, either_gather, tmp_path):
+    images, masks = kind.images(30, (3,)), kind.images(30, (), "int16")
+    ids = [f"photo-{number}" for number in range(30)]
+    new_store(**kind.options((3,))).append(images, ids, fields={"mask": masks})
+    crops = [np.s_[2:9, -8:], CenterCrop(7, 8), RandomCrop(7, 8, patches=2), GridCrop(9, 13), RandomResizedCrop(7, 8)]
+    with ImageStore.open(tmp_path / "store", mmap=mmap) as store:
+        view = store.select(ids[:4:-1])
+        for crop in crops:
+            samples = samples_of(view.batches(7, crop, shuffle=True, fields=["mask"], flip="both", coordinates=True))
+            assert {sample["id"] for sample in samples} == set(ids[5:])
+            for sample in samples:
+                image, mask = (box_of(each[ids.index(sample["id"])], sample) for each in (images, masks))
+                if isinstance(crop, RandomResizedCrop):
+                    image, mask = pillow_resized(image, 7, 8, Image.BILINEAR), nearest(mask, 7, 8)
+                assert sample["image"].dtype == "uint8"
+                assert np.abs(sample["image"] - flipped_as(image, sample).astype(float)).max() < 0.501
+                assert_same([sample["mask"]], [flipped_as(mask, sample)])
+
+
+def test_whole_images_come_as_read_gives_them(kind, new_store):
+    images, store = kind.images(12, (3,)), new_store(**kind.options((3,)))
+    store.append(images)
+    batches = list(store.batches(5, flip="both", coordinates=True, layout="CHW"))
+    assert isinstance(batches[0]["image"], list if kind.variable else np.ndarray)
+    for image, sample in zip(images, samples_of(batches), strict=True):
+        assert_same([sample["image"]], [flipped_as(image, sample).transpose(2, 0, 1)])
+
+
+def test_a_centre_crop_and_a_box_for_each_row(store, images):
+    assert np.array_equal(joined(store.batches(9, CenterCrop(9, 10))), images[:, 5:14, 7:17])
+    region = Region(top=np.arange(103) % 11, left=3, height=5, width=5)
+    batches = list(store.batches(9, region, shuffle=True))
+    assert np.array_equal(joined(batches), store.crop(store.ids, region)[joined(batches, "id")])
+
+
+def test_random_boxes_and_flips_are_even_and_independent(store):
+    batches = list(store.batches(500, RandomCrop(17, 20, patches=80), flip="both", coordinates=True))
+    assert np.bincount(joined(batches, "id")).tolist() == [80] * 103
+    seen = np.column_stack([joined(batches, "top"), joined(batches, "left"), joined(batches, "flipped")])
+    cases, counts = np.unique(seen, axis=0, return_counts=True)
+    assert cases.min() == 0 and cases.max(axis=0).tolist() == [3, 4, 1, 1]
+    assert len(cases) == 80 and counts.min() > 65 and counts.max() < 140
+
+
+@pytest.mark.parametrize(("flip", "axes"), [("horizontal", [False, True]), ("vertical", [True, False])])
+@pytest.mark.parametrize("channels", [(), (2,), (7,)])
+def test_one_way_flips(new_store, flip, axes, channels):
+    images, store = random_images(20, (5, 6, *channels), "float32"), new_store()
+    store.append(images, layout="HWC" if channels else "HW")
+    (batch,) = store.batches(20, flip=flip, coordinates=True)
+    assert batch["flipped"].any(axis=0).tolist() == axes
+    assert_same(batch["image"], list(map(flipped_as, images, samples_of([batch]))))
+
+
+@pytest.mark.parametrize(
+    ("pad", "image_mode", "mask_mode"),
+    [
+        (None, {}, {}),
+        ("reflect", {"mode": "reflect"}, {"mode": "reflect"}),
+        ({"image": "edge", "mask": -1}, {"mode": "edge"}, {"constant_values": -1}),
+    ],
+)
+def test_padding(store, images, pad, image_mode, mask_mode):
+    batches = list(store.batches(50, RandomCrop(20, 24, padding=2), pad=pad, fields=["mask"], coordinates=True))
+    assert set(joined(batches, "top")) == set(joined(batches, "left")) == {-2, -1, 0, 1, 2}
+    for image, sample in zip(images, samples_of(batches), strict=True):
+        box = np.s_[sample["top"] + 2 : sample["bottom"] + 2, sample["left"] + 2 : sample["right"] + 2]
+        assert np.array_equal(sample["image"], np.pad(image, [(2, 2), (2, 2), (0, 0)], **image_mode)[box])
+        assert np.array_equal(sample["mask"], np.pad(image[..., 0].astype("int16"), 2, **mask_mode)[box])
+
+
+@pytest.mark.parametrize("crop", [RandomCrop(22, 24), CenterCrop(22, 24), GridCrop(22, 24)])
+def test_an_image_smaller_than_the_crop_needs_pad_and_then_lies_whole_inside_it(store, images, crop):
+    with pytest.raises(IndexError, match=r"id 0 .*pad=0"):
+        list(store.batches(10, crop))
+    for image, sample in zip(images, samples_of(store.batches(10, crop, pad=0)), strict=True):
+        assert sample["image"].sum() == image.sum()
+
+
+@pytest.mark.parametrize("stride", [None, 3, (2, 5)])
+def test_a_grid_puts_images_of_any_size_back_together(new_store, stride):
+    large = random_images(150, (19, 23))
+    images, store = [image[: 6 + i % 14, : 7 + i % 17] for i, image in enumerate(large)], new_store()
+    store.append(images)
+    feed = pickle.loads(pickle.dumps(store.batches(64, GridCrop(6, 7, stride=stride), shuffle=True)))
+    canvases, samples = [np.full(image.shape, -1) for image in images], samples_of(feed)
+    for sample in samples:
+        box_of(canvases[sample["id"]], sample)[...] = sample["image"]
+    assert all(map(np.array_equal, canvases, images))
+    assert len({(sample["id"], sample["top"], sample["left"]) for sample in samples}) == len(samples)
+
+
+def test_a_grid_goes_row_by_row_and_ends_at_the_edge(store):
+    (batch,) = store.select([5]).batches(64, GridCrop(10, 10, stride=(10, 8)))
+    assert batch["top"].tolist() == [0, 0, 0, 10, 10, 10] and batch["left"].tolist() == [0, 8, 14] * 2
+
+
+def test_resized_boxes_keep_to_scale_and_ratio(new_store):
+    store = new_store()
+    store.append(random_images(2, (300, 400)))
+    crop = RandomResizedCrop(4, 4, scale=(0.1, 0.4), ratio=(1, 2), patches=200)
+    (batch,) = store.batches(400, crop, coordinates=True)
+    height, width = batch["bottom"] - batch["top"], batch["right"] - batch["left"]
+    for values, bounds in [(height * width / 120_000, (0.1, 0.4)), (width / height, (1, 2))]:
+        assert (values.min(), values.max()) == pytest.approx(bounds, rel=0.04)
+    assert batch["top"].min() >= 0 and batch["bottom"].max() <= 300 and batch["right"].max() <= 400
+    (batch,) = store.batches(2, RandomResizedCrop(4, 4, scale=(1, 1), ratio=(1, 1)), coordinates=True)
+    assert [batch[edge][0] for edge in ("top", "left", "bottom", "right")] == [0, 50, 300, 350]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 9), (130, 111)])
+def test_resizing_up_and_down_matches_pillow(new_store, size, monkeypatch):
+    monkeypatch.setattr("imagestore._feed.resize._BYTES_A_READ", 100_000)
+    monkeypatch.setattr("imagestore._feed.resize._VALUES_A_STEP", 2_000)
+    images, store = random_images(40, (60, 70), "float32"), new_store()
+    store.append(images, fields={"clean": images})
+    crop = RandomResizedCrop(*size, scale=(0.001, 1), interpolate=["image", "clean"])
+    for image, sample in zip(
+        images, samples_of(store.batches(40, crop, fields="clean", coordinates=True)), strict=True
+    ):
+        assert np.allclose(sample["image"], pillow_resized(box_of(image, sample), *size, Image.BILINEAR), atol=1e-5)
+        assert np.array_equal(sample["image"], sample["clean"])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "float16", "float64", "complex64"])
+def test_resizing_keeps_the_dtype_and_the_extremes(new_store, dtype):
+    value = np.iinfo(dtype).max if "int" in dtype else 1
+    store = new_store()
+    store.append(np.full((9, 20, 24), value, dtype))
+    resized = joined(store.batches(9, RandomResizedCrop(11, 11)))
+    assert resized.dtype == dtype and np.allclose(resized, value, rtol=1e-6, atol=0)
+
+
+def test_a_nan_spreads_no_further_than_the_filter_reaches(new_store):
+    images, store = np.zeros((2, 40, 40), "float32"), new_store()
+    images[0, 21, 21] = np.nan
+    store.append(images)
+    for size, spoilt in [(40, 1), (20, 4)]:
+        resized = joined(store.batches(2, RandomResizedCrop(size, size, scale=(1, 1), ratio=(1, 1))))
+        assert np.isnan(resized).sum(axis=(1, 2)).tolist() == [spoilt, 0]
+
+
+def test_a_view_of_masks_is_not_interpolated(store):
+    crop = RandomResizedCrop(9, 9)
+    masks = joined(store.batches(50, crop, fields=["mask"]), "mask")
+    assert np.array_equal(joined(store.field("mask").batches(50, crop)), masks)
+
+
+def test_fields_of_another_size_come_whole_but_share_no_box(new_store):
+    small, large, store = random_images(4, (8, 9)), random_images(4, (16, 18)), new_store()
+    store.append(small, fields={"large": large})
+    assert np.array_equal(joined(store.batches(3, fields=["large"]), "large"), large)
+    with pytest.raises(ImageStoreError, match="16x18 'large' for a 8x9 image"):
+        list(store.batches(3, RandomCrop(4, 4), fields=["large"]))
+
+
+@pytest.mark.parametrize("layout", ["HWC", "CHW"])
+@pytest.mark.parametrize("dtype", [None, "float16", "float64"])
+def test_normalised_output(store, images, layout, dtype, monkeypatch):
+    monkeypatch.setattr("imagestore._feed.output._VALUES_A_STEP", 3000)
+    mean, std = [100, 120, 140], [50, 60, 70]
+    (batch,) = store.batches(103, layout=layout, dtype=dtype, normalize=(mean, std), fields=["mask"])
+    wanted = ((images - np.array(mean)) / std).astype(dtype or "float32")
+    assert batch["image"].flags.c_contiguous and batch["mask"].dtype == "int16"
+    assert_same(batch["image"], wanted.transpose(0, 3, 1, 2) if layout == "CHW" else wanted)
+    assert batch["mask"].shape == ((103, 1, 20, 24) if layout == "CHW" else (103, 20, 24))
+
+
+def test_options_by_field(store, images):
+    options = {"layout": {"image": "CHW"}, "dtype": {"image": "float32", "mask": "int64"}}
+    (batch,) = store.batches(103, fields=["mask"], **options)
+    assert_same(batch["image"], images.transpose(0, 3, 1, 2).astype("float32"))
+    assert_same(batch["mask"], images[..., 0].astype("int64"))
+    assert as_lists(store.batches(9, fields=["image"], columns=["id"])) == as_lists(store.batches(9))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"batch_size": 2.0}, "batch_size must be an int"),
+        ({"crop": (50, 50)}, "RandomCrop"),
+        ({"crop": 50}, "RandomCrop"),
+        ({"crop": (0, 0, 5, 5)}, "PIL"),
+        ({"crop": np.s_[::2, :5]}, "step 1"),
+        ({"crop": Region(top=[1, 2], left=0, height=2, width=2)}, "2 boxes for the 103 rows"),
+        ({"crop": RandomResizedCrop(4, 4, interpolate=["clean"])}, "no field 'clean'"),
+        ({"columns": ["lable"]}, "no column 'lable'"),
+        ({"columns": None}, "list of names"),
+        ({"fields": ["depth"]}, "no field 'depth'"),
+        ({"shuffle": "blocks"}, "True or False"),
+        ({"shuffle_block": 8}, "shuffle=True"),
+        ({"seed": None}, "seed must be an int"),
+        ({"epoch": -1}, "epoch must be at least 0"),
+        ({"rank": 2, "world_size": 2}, "below world_size"),
+        ({"flip": True}, "'horizontal'"),
+        ({"flip": ["horizontal"]}, "'horizontal'"),
+        ({"pad": 300}, "uint8 can hold"),
+        ({"pad": {"mask": 0}}, "pad names 'mask'"),
+        ({"layout": "NCHW"}, "'CHW'"),
+        ({"dtype": "int8"}, "cannot hold"),
+        ({"dtype": "int64", "normalize": (0, 255)}, "cannot hold normalised"),
+        ({"normalize": ([1, 2], [1, 2])}, "one number or 3"),
+        ({"normalize": (0, 0)}, "above 0"),
+        ({"normalize": True}, "mean, std"),
+    ],
+)
+def test_bad_options_are_refused_at_once(store, options, message):
+    with pytest.raises(ImageStoreError, match=message):
+        store.batches(**{"batch_size": 4} | options)
+
+
+def test_bad_crops_and_clashing_names_are_refused(store):
+    for make, message in [
+        (lambda: RandomCrop(0, 5), "height must be at least 1"),
+        (lambda: CenterCrop(5, 5.0), "width must be an int"),
+        (lambda: RandomCrop(5, 5, padding=-1), "padding"),
+        (lambda: GridCrop(5, 5, stride=(1, 0)), "stride"),
+        (lambda: RandomResizedCrop(5, 5, scale=(0.5, 2)), "scale"),
+        (lambda: RandomResizedCrop(5, 5, ratio=1), "ratio"),
+        (lambda: store.field("mask").batches(4, fields=["image"]), "two things called 'image'"),
+    ]:
+        with pytest.raises(ImageStoreError, match=message):
+            make()
+    store.update([0], {"top": 1})
+    with pytest.raises(ImageStoreError, match="two things called 'top'"):
+        store.batches(4, GridCrop(5, 5), columns=["top"])
