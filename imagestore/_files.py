@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import io
 import os
 import sys
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from imagestore._errors import DiskError, ImageStoreError, LockTimeoutError, ReadOnlyError
+from imagestore._errors import DiskError, ImageStoreError, ReadOnlyError
 
 if sys.platform == "win32":
     import msvcrt
@@ -21,7 +22,6 @@ elif sys.platform == "darwin":
 
 T = TypeVar("T")
 
-LOCK = "write.lock"
 TEMPORARY = ".tmp"
 _LARGEST_WRITE = 1 << 30  # macOS and Windows refuse 2 GiB in one call
 
@@ -52,29 +52,11 @@ def explained(root: Path) -> Iterator[None]:
             kind = ReadOnlyError  # type: ignore[assignment]
         elif error.errno in (errno.ENOSPC, errno.EDQUOT):
             fix = "The disk is full: free some space and try again"
+        elif error.errno in (errno.EMFILE, errno.ENFILE):
+            fix = "Close some files, or raise the limit with `ulimit -n`"
         failure = kind(f"Cannot write to {root}: {error}. {fix}. What was committed is safe.")
         failure.errno = error.errno
         raise failure from error
-
-
-@contextlib.contextmanager
-def locked(root: Path, timeout: float) -> Iterator[None]:
-    """Hold the store's write lock. The system frees it if we die, and a forked child has no part in it."""
-    import filelock
-
-    # A soft lock would outlive a killed writer.
-    lock = filelock.FileLock(root / LOCK, fallback_to_soft=False, preserve_lock_file=True)
-    try:
-        with explained(root), contextlib.suppress(filelock.Timeout):
-            lock.acquire(timeout=timeout, poll_interval=0.005)
-        if not lock.is_locked:
-            raise LockTimeoutError(
-                f"Another writer has held {root} for {timeout:g} s. Let it finish, or wait longer with "
-                "ImageStore.open(path, 'a', timeout=seconds)."
-            )
-        yield
-    finally:
-        lock.release()
 
 
 class Output:
@@ -84,8 +66,13 @@ class Output:
         self.path = path
         if new:
             remove(path)  # a leftover may have this name
-        flags = os.O_RDWR | getattr(os, "O_BINARY", 0) | (os.O_CREAT | os.O_EXCL if new else 0)
-        self.descriptor = patiently(lambda: os.open(path, flags, 0o666))
+        elif path.stat().st_nlink > 1:
+            raise ReadOnlyError(
+                f"{path} has another hard link, so writing to it could change the images of another store. "
+                "Put a plain copy of the file in its place."
+            )
+        self._file = patiently(lambda: io.FileIO(path, "x+" if new else "r+"))
+        self.descriptor = self._file.fileno()
 
     def write(self, offset: int, data: Any) -> None:
         """Write all of a contiguous buffer at `offset`."""
@@ -125,7 +112,7 @@ class Output:
         _sync(self.descriptor)
 
     def close(self) -> None:
-        os.close(self.descriptor)
+        self._file.close()
 
 
 def _sync(descriptor: int) -> None:
@@ -150,11 +137,19 @@ def sync_folder(path: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """Durably make a folder and its parents."""
+    """Make a folder and its parents. Its name is synced even if it is there, as its maker may have been killed."""
     if not path.is_dir():
-        make_folder(path.parent)
+        if path.parent != path and not path.parent.is_dir():
+            make_folder(path.parent)
         path.mkdir(exist_ok=True)
+    with contextlib.suppress(PermissionError):  # we may be allowed into the parent, but not to list it
         sync_folder(path.parent)
+
+
+def remove_folder(path: Path) -> None:
+    """Delete a folder if it is empty."""
+    with contextlib.suppress(OSError):
+        path.rmdir()
 
 
 def rename(source: Path, target: Path) -> None:

@@ -91,7 +91,7 @@ class LocalFolder:
         path = self.root / name
         for step in (path, path.parent):
             linked = step != self.root and os.path.realpath(step) != str(step)
-            if linked and not step.resolve().is_relative_to(self.root.resolve()):
+            if linked and not Path(os.path.realpath(step)).is_relative_to(os.path.realpath(self.root)):
                 raise DamagedStoreError(
                     f"{step} is a link that leads out of the store. Put the file itself in its place."
                 )

@@ -1,6 +1,5 @@
 """The manifest: the one file that says what a store holds. `docs/format.md` describes each entry."""
 
-import re
 from itertools import pairwise
 from typing import Annotated, Literal
 
@@ -17,6 +16,11 @@ INDEX_FOLDER = "index"
 VERSION = 1
 FEATURES: frozenset[str] = frozenset()  # later additions that a reader must know of; none so far
 LARGEST_FILE = 2**44
+OPENING = b'{"format":"imagestore",'
+UNSIGNED = "00000000"
+_CHECKSUM = b'"checksum":"'
+_BEST_ZSTD_RATIO = 2**15  # a block of 128 KiB takes at least 4 bytes
+_MOST_CHUNKS = 2**20  # in a shard, unless one image has more
 
 SEGMENT_NAME = r"c(\.\d+){3,4}|[0-9a-f]{32}\.h5"
 INDEX_NAME = r"(?P<store>[0-9a-f]{8})-(?P<generation>\d{1,18}|sources)(-[0-9a-f]{16}\.arrow|\.json)"
@@ -95,7 +99,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     format: Literal["imagestore"] = "imagestore"
     version: int = VERSION
-    checksum: str = "00000000"
+    checksum: Annotated[str, Meta(pattern=r"\A[0-9a-f]{8}\Z")] = UNSIGNED
     features: tuple[str, ...] = ()
     uuid: Token
     backend: Literal["zarr", "hdf5"]
@@ -106,6 +110,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     index: TableEntry = TableEntry()
     sources: TableEntry = TableEntry()
     migration: dict[str, str] = {}
+
+    def salt(self, name: str) -> str:
+        """What ties the checksum in a file of the stock library's metadata to this store and that name."""
+        return f"{self.uuid}/{name}"
 
     def history_name(self, generation: int) -> str:
         """Where the last manifest of an earlier generation is kept."""
@@ -118,15 +126,21 @@ class _Preamble(Struct):
     features: tuple[str, ...] = ()
 
 
-def _signed(text: bytes) -> bytes:
-    """`text` with its checksum set to the CRC32C that it has with zeros there."""
-    digits = re.compile(rb'(?<="checksum":")[^"]*')
-    return digits.sub(b"%08x" % google_crc32c.value(digits.sub(b"00000000", text, 1)), text, 1)
+def signed(text: bytes, salt: str = "") -> bytes:
+    """`text` with its first checksum set to the CRC32C of `salt` followed by `text` with zeros there."""
+    start = text.index(_CHECKSUM) + len(_CHECKSUM)
+    before, after = text[:start], text[start + len(UNSIGNED) :]
+    return b"%s%08x%s" % (before, google_crc32c.value(salt.encode() + before + UNSIGNED.encode() + after), after)
+
+
+def is_signed(text: bytes, salt: str = "") -> bool:
+    """Whether `text` is as `signed` returned it."""
+    return _CHECKSUM in text and signed(text, salt) == text
 
 
 def encode(manifest: Manifest) -> bytes:
     """The bytes of a manifest file."""
-    return _signed(msgspec.json.encode(manifest) + b"\n")
+    return signed(msgspec.json.encode(manifest) + b"\n")
 
 
 def decode(text: bytes, where: str) -> Manifest:
@@ -135,19 +149,21 @@ def decode(text: bytes, where: str) -> Manifest:
         preamble = msgspec.json.decode(text, type=_Preamble)
         unknown = sorted(set(preamble.features) - FEATURES)
         if preamble.version == VERSION and not unknown:
-            if b'"checksum":"' not in text or _signed(text) != text:
+            if not is_signed(text):
                 raise ValueError("its checksum does not match")
             manifest = msgspec.json.decode(text, type=Manifest)
             _check(manifest)
             return manifest
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise DamagedStoreError(
-            f"The manifest {where} is damaged: {error}. Restore it from a copy; the pixels are untouched."
+            f"The manifest {where} is damaged: {error}. Restore the store from a copy. Failing that, "
+            "zarr or h5py can still read the pixels."
         ) from None
     needs = f"the features {unknown}" if unknown else f"format version {preamble.version}"
     raise DamagedStoreError(
         f"{where} needs {needs}, which this imagestore does not have (it reads version {VERSION}). "
         "The store was written by a newer release: upgrade imagestore."
+        + ("" if is_signed(text) else " If that cannot be, the file is damaged: restore it from a copy.")
     )
 
 
@@ -167,7 +183,10 @@ def _check(manifest: Manifest) -> None:
             _check_segments(name, field, layout, manifest.backend)
         else:
             _require(not field.segments, f"the shape of {name}")
-    for part in (*manifest.index.parts, *manifest.sources.parts):
+    _require(manifest.oldest_generation <= manifest.generation, "the oldest generation")
+    parts = (*manifest.index.parts, *manifest.sources.parts)
+    _require(len({part.name for part in parts}) == len(parts), "listing an index file twice")
+    for part in parts:
         _require(0 < part.count <= part.size // 4, f"the length of {part.name}")
         low, high = part.id_range or (0, -1)
         _require(not part.counted or high - low + 1 == part.count, f"the id range of {part.name}")
@@ -180,8 +199,13 @@ def _check_segments(name: str, field: FieldEntry, layout: Layout, backend: str) 
     if backend == "zarr":
         _require(field.chunk_rows and field.shard_rows, f"the shard shape of {name}")
         _require(field.shard_rows % field.chunk_rows == 0, f"the chunk shape of {name}")
+        chunks = field.shard_rows // field.chunk_rows * layout.cells_per_row
+        _require(field.segments or chunks <= max(_MOST_CHUNKS, layout.cells_per_row), f"the shard size of {name}")
+        shapes = {(segment.capacity, segment.stamp_offset) for segment in field.segments}
+        _require(shapes <= {(field.shard_rows, 16 * chunks)}, f"the shape of {name}'s shards")
     else:
         _require(not layout.tile, f"tiling {name} in HDF5")
+    _require(len({segment.name for segment in field.segments}) == len(field.segments), f"listing {name}'s file twice")
     for before, after in pairwise(field.segments):
         _require(before.start + before.rows <= after.start, f"the order of {name}'s segments")
     for segment in field.segments:
@@ -190,5 +214,6 @@ def _check_segments(name: str, field: FieldEntry, layout: Layout, backend: str) 
         _require(segment.stamp_offset + 16 <= segment.offset < segment.end <= segment.size, where)
         if layout.compressed:  # each tile has 16 bytes in the shard's index
             _require(segment.capacity * layout.cells_per_row * 16 <= segment.stamp_offset, where)
+            _require(segment.rows * layout.row_bytes <= (segment.end - segment.offset) * _BEST_ZSTD_RATIO, where)
         else:
             _require(segment.end == segment.offset + segment.rows * layout.row_bytes, where)

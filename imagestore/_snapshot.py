@@ -1,14 +1,12 @@
 """One committed state of a store, open for reading."""
 
 import weakref
-from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from imagestore import _manifest
 from imagestore._errors import BadValueError, DamagedStoreError, PathNotFoundError
 from imagestore._folder import Folder, MissingFileError
 from imagestore._foreign import ForeignFile
-from imagestore._index.part import Part
 from imagestore._index.table import Index
 from imagestore._manifest import MANIFEST, Manifest
 from imagestore._read.reader import FieldReader
@@ -39,6 +37,15 @@ def read_manifest(folder: Folder) -> Manifest:
         ) from None
 
 
+def read_history(folder: Folder, latest: Manifest, generation: int) -> Manifest:
+    """The last state of an earlier generation."""
+    name = latest.history_name(generation)
+    manifest = _manifest.decode(folder.read(name), folder.where(name))
+    if (manifest.uuid, manifest.generation) != (latest.uuid, generation):
+        raise DamagedStoreError(f"{folder.where(name)} is not the file that this store wrote. Restore it from a copy.")
+    return manifest
+
+
 class Snapshot:
     """A manifest with its index and a reader for each field. Later commits do not change it."""
 
@@ -55,17 +62,11 @@ class Snapshot:
         _OPEN[id(self)] = self
 
     @classmethod
-    def open(
-        cls,
-        folder: Folder,
-        older: "Snapshot | None" = None,
-        pin: Pin | None = None,
-        known: Iterable[Part] = (),
-    ) -> Self:
+    def open(cls, folder: Folder, older: "Snapshot | None" = None, pin: Pin | None = None) -> Self:
         """The latest snapshot, or the one that `pin` names. What `older` has mapped is used again."""
         latest = read_manifest(folder)
         older = older if older and older.manifest.uuid == latest.uuid else None
-        known = [*known, *(older.index.parts if older else ())]
+        known = older.index.parts if older else ()
         while True:
             try:
                 manifest = _pinned(folder, latest, pin) if pin else latest
@@ -102,16 +103,24 @@ def unmap_store(where: str) -> None:
             snapshot.unmap_pixels()
 
 
-def _pinned(folder: Folder, latest: Manifest, pin: Pin) -> Manifest:
+def check_descends(folder: Folder, latest: Manifest, pin: Pin) -> None:
+    """Refuse a store that has not grown from the snapshot `pin`."""
     if pin.uuid != latest.uuid:
-        why = "has changed" if isinstance(folder, ForeignFile) else "has been overwritten"
-    elif pin.generation < latest.oldest_generation:
-        why = "has been edited and then pruned"
-    else:
-        name = latest.history_name(pin.generation)
-        old = pin.generation < latest.generation
-        manifest = _manifest.decode(folder.read(name), folder.where(name)) if old else latest
-        if manifest.generation == pin.generation and manifest.index.count >= pin.rows:
-            return manifest
-        why = "has been replaced by an older copy"
-    raise DamagedStoreError(f"{folder.where()} {why} since this handle was made. Open it again.")
+        raise _changed(folder, "has changed" if isinstance(folder, ForeignFile) else "has been overwritten")
+    if (latest.generation, latest.index.count) < (pin.generation, pin.rows):
+        raise _changed(folder, "has been replaced by an older copy")
+
+
+def _pinned(folder: Folder, latest: Manifest, pin: Pin) -> Manifest:
+    check_descends(folder, latest, pin)
+    if pin.generation == latest.generation:
+        return latest
+    if pin.generation < latest.oldest_generation:
+        raise _changed(folder, "has been edited and then pruned")
+    manifest = read_history(folder, latest, pin.generation)
+    check_descends(folder, manifest, pin)
+    return manifest
+
+
+def _changed(folder: Folder, how: str) -> DamagedStoreError:
+    return DamagedStoreError(f"{folder.where()} {how} since this handle was made. Open it again.")

@@ -1,5 +1,6 @@
 """The file formats that hold pixels. A backend makes headers and metadata as bytes; it touches no file."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from imagestore._backends.hdf5 import Hdf5Backend
@@ -27,7 +28,10 @@ class Backend(Protocol):
         """A segment as it must be listed once its fixed-size field becomes one of any size."""
 
     def metadata(self, manifest: Manifest) -> dict[str, bytes]:
-        """The files, by name, that show a committed state to the stock library."""
+        """The files, by name, that show a committed state to the stock library. Each is `signed`."""
+
+    def metadata_names(self, fields: Iterable[str]) -> list[str]:
+        """The names that `metadata` may give for a store with these fields."""
 
 
 BACKENDS: dict[str, Backend] = {"zarr": ZarrBackend(), "hdf5": Hdf5Backend()}

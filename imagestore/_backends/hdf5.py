@@ -6,6 +6,7 @@ h5py works in memory here. It never has a file of the store open, so a kill cann
 import io
 import math
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 import google_crc32c
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from imagestore._arrays import divide_up
 from imagestore._layout import Layout
-from imagestore._manifest import FieldEntry, Manifest, Segment
+from imagestore._manifest import UNSIGNED, FieldEntry, Manifest, Segment, signed
 
 JOINED = "store.h5"
 DATASET = "pixels"
@@ -78,11 +79,16 @@ class Hdf5Backend:
         import h5py
 
         joined = io.BytesIO()
-        with h5py.File(joined, "w") as file:
+        with h5py.File(joined, "w", userblock_size=512) as file:
             for name, field in manifest.fields.items():
                 if layout := field.layout:
                     _join(file, name, field, layout)
-        return {JOINED: joined.getvalue()}
+        joined.seek(0)
+        joined.write(f'{{"checksum":"{UNSIGNED}"}}'.encode())
+        return {JOINED: signed(joined.getvalue(), manifest.salt(JOINED))}
+
+    def metadata_names(self, fields: Iterable[str]) -> list[str]:
+        return [JOINED]
 
 
 def _join(file: Any, name: str, field: FieldEntry, layout: Layout) -> None:

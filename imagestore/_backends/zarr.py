@@ -1,19 +1,20 @@
 """Zarr v3: each segment is a shard whose index comes first, so that pixels can be appended after it."""
 
-import json
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 import google_crc32c
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from imagestore._arrays import divide_up
 from imagestore._layout import Layout
-from imagestore._manifest import FieldEntry, Manifest, Segment
+from imagestore._manifest import UNSIGNED, FieldEntry, Manifest, Segment, signed
 
 METADATA = "zarr.json"
-_ATTRIBUTES = {"imagestore": "Read only: a write by another library damages this store."}
+_ATTRIBUTES = {"imagestore": "Read only: a write by another library damages this store.", "checksum": UNSIGNED}
 ZSTD_LEVEL = 1
 
 CHUNK_BYTES = 200_000  # stock readers pay for each chunk, so small images share one
@@ -73,14 +74,14 @@ class ZarrBackend:
             if layout := field.layout:
                 nodes[f"{name}/{METADATA}"] = _array(field, layout)
         return {
-            name: json.dumps({"zarr_format": 3, "attributes": _ATTRIBUTES, **node}).encode()
+            name: signed(
+                msgspec.json.encode({"zarr_format": 3, "attributes": _ATTRIBUTES, **node}), manifest.salt(name)
+            )
             for name, node in nodes.items()
         }
 
-
-def is_ours(metadata: bytes) -> bool:
-    """Whether a `zarr.json` is one that we wrote, and not a user's array put beside ours."""
-    return b'"imagestore": ' in metadata
+    def metadata_names(self, fields: Iterable[str]) -> list[str]:
+        return [METADATA, *(f"{name}/{METADATA}" for name in fields)]
 
 
 def _array(field: FieldEntry, layout: Layout) -> dict[str, Any]:

@@ -81,8 +81,9 @@ def without(index: Index, positions: Ints) -> Index:
     for number, _, places in index.by_part(positions):
         part = index.parts[number]
         kept = arrow.from_numbers(np.delete(np.arange(len(part)), places))
-        columns = {name: values.take(kept) for name, values in part.columns().items()}
-        parts[number] = Part.of(columns) if len(kept) else None
+        parts[number] = None  # a part that goes whole is not read, so it may be a damaged one
+        if len(kept):
+            parts[number] = Part.of({name: values.take(kept) for name, values in part.columns().items()})
     return Index(index.schema, filter(None, parts))
 
 

@@ -1,13 +1,11 @@
 """What every part of `ImageStore` stands on: the selection that a handle shows, and its lifetime."""
 
 import weakref
-from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Self
 
 from imagestore._describe import one_line
 from imagestore._errors import BadValueError
-from imagestore._index.part import Part
 from imagestore._selection import Selection
 from imagestore._snapshot import Snapshot
 from imagestore._write.writer import Writer
@@ -53,13 +51,12 @@ class Handle:
         """
         if self._is_view:
             raise BadValueError(f"A view of {self._where} keeps its snapshot. Refresh the store and select again.")
-        self._move_on()
-
-    def _move_on(self, known: Iterable[Part] = ()) -> None:
-        older = self._selection.snapshot
-        latest = Selection(Snapshot.open(older.folder, older, known=known))
-        if self._shown is not None:  # another thread may have closed it since
-            self._shown = latest
+        while True:
+            shown = self._selection
+            latest = Selection(Snapshot.open(shown.snapshot.folder, shown.snapshot))
+            if self._shown is shown:  # or another thread has closed the handle, or moved it further
+                self._shown = latest
+                return
 
     def close(self) -> None:
         """Unmap every file, and close the store's views too. Arrays already returned stay valid.

@@ -8,9 +8,12 @@ from imagestore._arrays import Array
 from imagestore._errors import ReadOnlyError
 from imagestore._index import arrow
 from imagestore._index.ids import to_arrow
-from imagestore._index.part import Part
+from imagestore._selection import Selection
+from imagestore._snapshot import Snapshot
 from imagestore._store.handle import Handle
+from imagestore._write.block import block
 from imagestore._write.transaction import Transaction
+from imagestore._write.writer import Commit
 
 
 class Writing(Handle):
@@ -23,10 +26,12 @@ class Writing(Handle):
             raise ReadOnlyError(f"Cannot write to {self._where}. {what}: use ImageStore.open(path, 'a').")
         return self._writer.transaction(snapshot.manifest.uuid, list(snapshot.index.parts), self._committed)
 
-    def _committed(self, parts: list[Part]) -> None:
-        if self._shown is not None and self._writer:
-            self._writer.known = parts
-            self._move_on(parts)
+    def _committed(self, commit: Commit) -> None:
+        shown = self._shown
+        if shown is not None and self._writer:
+            latest = Selection(Snapshot(shown.snapshot.folder, commit.manifest, commit.table, shown.snapshot))
+            if self._shown is not None:  # another thread may have closed it since
+                self._shown, self._writer.known = latest, commit.parts
 
     def append(
         self,
@@ -51,7 +56,7 @@ class Writing(Handle):
             ids = transaction.append(images, ids, columns=columns, fields=fields, layout=layout)
         return arrow.to_numpy(to_arrow(ids))
 
-    @contextlib.contextmanager
+    @block
     def transaction(self) -> Iterator[None]:
         """Make this thread's writes within the block one commit. An exception rolls all of them back.
 

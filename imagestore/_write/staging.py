@@ -1,10 +1,13 @@
 """The files that a transaction has written and must make durable before it commits."""
 
+import contextlib
 from pathlib import Path
 
 from imagestore import _files
 from imagestore._files import Output
 from imagestore._folder import LocalFolder
+from imagestore._manifest import INDEX_FOLDER, Manifest
+from imagestore._write import tidy
 
 _MOST_OPEN = 16
 
@@ -12,8 +15,12 @@ _MOST_OPEN = 16
 class Staging:
     """Keeps each file open until it is synced: a write error is only reported to an open descriptor."""
 
-    def __init__(self, folder: LocalFolder) -> None:
+    def __init__(self, folder: LocalFolder, base: Manifest) -> None:
         self.folder = folder
+        self._ours = {INDEX_FOLDER, *base.fields}
+        # A folder that holds a committed file has a durable name.
+        self._made = {name for name, field in base.fields.items() if field.segments}
+        self._made |= {INDEX_FOLDER} if base.index.parts else set()
         self._open: dict[str, Output] = {}
         self._folders: set[Path] = set()
 
@@ -22,9 +29,12 @@ class Staging:
         if name in self._open:
             self._open.pop(name).close()
         path = self.folder.path(name)
-        _files.make_folder(path.parent)
-        # The root too: a killed writer may have made the folder and never synced its name.
-        self._folders |= {path.parent, self.folder.root}
+        if path.parent.name not in self._made:
+            if path.parent.name not in self._ours:
+                tidy.claim(self.folder, path.parent.name)
+            _files.make_folder(path.parent)
+            self._made.add(path.parent.name)
+        self._folders.add(path.parent)
         return self._keep(name, Output(path, new=True))
 
     def reopen(self, name: str) -> Output:
@@ -52,4 +62,5 @@ class Staging:
     def close(self) -> None:
         """Close what is still open, without syncing it."""
         while self._open:
-            self._open.popitem()[1].close()
+            with contextlib.suppress(OSError):  # a network drive may report a lost write here
+                self._open.popitem()[1].close()

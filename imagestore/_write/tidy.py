@@ -1,6 +1,7 @@
 """Bringing a store's folder in line with its manifest: the stock libraries' metadata, and the leftovers.
 
-This only ever follows a commit. If it is cut short, the store is still whole, and the next write ends it.
+If this is cut short, the store is still whole, and the next write ends it. People keep files of their own in
+a store's folder, even other stores, so we only delete names of our own making in folders of our own making.
 """
 
 import contextlib
@@ -12,110 +13,150 @@ from pathlib import Path
 
 from imagestore import _files
 from imagestore._backends import BACKENDS, hdf5, zarr
+from imagestore._errors import DamagedStoreError
 from imagestore._folder import LocalFolder
-from imagestore._manifest import INDEX_FOLDER, INDEX_NAME, MANIFEST, SEGMENT_NAME, Manifest
+from imagestore._manifest import INDEX_FOLDER, INDEX_NAME, MANIFEST, SEGMENT_NAME, Manifest, Segment
+from imagestore._read.segments import check_file
+from imagestore._snapshot import read_manifest
+from imagestore._write.lock import QUEUE_LOCK, WRITE_LOCK
 
-_METADATA = (zarr.METADATA, hdf5.JOINED)
-_HALF_WRITTEN = {name + _files.TEMPORARY for name in (*_METADATA, MANIFEST)}
+_CLAIM = ".imagestore-claim"
+_HALF_WRITTEN = {name + _files.TEMPORARY for name in (zarr.METADATA, hdf5.JOINED, MANIFEST)}
 
 
-def tidy(folder: LocalFolder, manifest: Manifest) -> None:
-    """Show `manifest` to the stock library, and delete the files of ours that it does not need."""
+def publish(folder: LocalFolder, manifest: Manifest) -> None:
+    """Show `manifest`, which must be durable, to the stock library."""
     for name, data in BACKENDS[manifest.backend].metadata(manifest).items():
-        _publish(folder.path(name), data)
-    if unneeded := leftovers(folder, manifest):
-        _discard(folder, unneeded)
-    for name, field in manifest.fields.items():
-        if field.segments:
-            with contextlib.suppress(OSError):  # Windows cannot shrink a file that a reader has mapped
-                _trim(folder.path(f"{name}/{field.segments[-1].name}"), manifest, name)
+        path = folder.path(name)
+        if path.is_file() and path.stat().st_size == len(data) and _files.patiently(path.read_bytes) == data:
+            continue
+        if not path.parent.is_dir():
+            _files.make_folder(path.parent)
+        try:
+            _files.replace(path, data, patience=0.5)
+        except PermissionError:
+            warnings.warn(
+                f"{path} is open elsewhere, so other libraries will not see the latest commit until a write "
+                "after it is closed. The commit itself is safe.",
+                stacklevel=2,
+            )
 
 
-def _publish(path: Path, data: bytes) -> None:
-    if path.is_file() and path.stat().st_size == len(data) and _files.patiently(path.read_bytes) == data:
-        return
-    _files.make_folder(path.parent)
+def claim(folder: LocalFolder, field: str) -> None:
+    """Mark a field's folder as ours to sweep, for a time when the manifest may not list it."""
+    _files.Output(folder.root / (field + _CLAIM), new=True).close()
+
+
+def withdraw(folder: LocalFolder) -> None:
+    """Before overwriting a store, hide it from the stock library.
+
+    Left in place, its metadata would show the new store's uncommitted pixels, or zeros for deleted files.
+    """
     try:
-        _files.replace(path, data, patience=0.5)
-    except PermissionError:
-        warnings.warn(
-            f"{path} is open elsewhere, so other libraries will not see the latest commit until a write "
-            "after it is closed. The commit itself is safe.",
-            stacklevel=2,
-        )
-
-
-def _discard(folder: LocalFolder, paths: list[Path]) -> None:
-    metadata = [path for path in paths if path.name in _METADATA]
-    for path in metadata:
-        _files.remove(path)
-    # A power cut must not bring back a manifest or metadata that lists what is deleted here.
-    for parent in sorted({folder.root, *(path.parent for path in paths if path.parent.name != INDEX_FOLDER)}):
-        _files.sync_folder(parent)
+        old = read_manifest(folder)
+        fields, backends = list(old.fields), [BACKENDS[old.backend]]
+    except DamagedStoreError:
+        inner = (entry for entry in _listing(folder.root) if entry.is_dir(follow_symlinks=False))
+        fields = [entry.name for entry in inner if entry.name != INDEX_FOLDER and not Path(entry, MANIFEST).exists()]
+        fields = [name for name in fields if _holds_our_pixels(folder.root / name)]
+        backends = list(BACKENDS.values())
+    for field in fields:
+        claim(folder, field)
+    paths = [folder.path(name) for backend in backends for name in backend.metadata_names(fields)]
     for path in paths:
-        with contextlib.suppress(PermissionError):  # on Windows, a reader still has it mapped
-            _files.remove(path, patience=0)
-    for parent in {path.parent for path in paths if path.parent.name != INDEX_FOLDER} - {folder.root}:
-        with contextlib.suppress(OSError):
-            parent.rmdir()  # only if that was the last of an overwritten store's field
+        _files.remove(path)
+    for parent in sorted({path.parent for path in paths}):
+        if parent.is_dir():
+            _files.sync_folder(parent)
 
 
-def _trim(path: Path, manifest: Manifest, field: str) -> None:
-    """Give back the space that a rolled-back write took at the end of a field's last segment."""
-    segment = manifest.fields[field].segments[-1]
-    if path.stat().st_size > segment.size:
-        with path.open("rb") as file:
-            file.seek(segment.stamp_offset)
-            ours = file.read(len(segment.stamp) // 2).hex() == segment.stamp
-        if ours:
-            with contextlib.closing(_files.Output(path, new=False)) as output:
-                output.resize(segment.size)
+def _holds_our_pixels(path: Path) -> bool:
+    metadata = path / zarr.METADATA
+    if metadata.is_file():
+        return b'"imagestore":' in metadata.read_bytes()
+    return any(re.fullmatch(SEGMENT_NAME, name) for name in _file_names(path))
 
 
-def leftovers(folder: LocalFolder, manifest: Manifest) -> list[Path]:
-    """The files that we wrote and that no snapshot needs. Other people's files are never among them."""
-    found = []
-    wanted = zarr.METADATA if manifest.backend == "zarr" else hdf5.JOINED
-    for entry in _listing(folder.root):
-        if entry.name in _HALF_WRITTEN or (entry.name in _METADATA and entry.name != wanted):
-            found.append(Path(entry))
-        elif entry.is_dir(follow_symlinks=False):
-            names = [file.name for file in _listing(Path(entry)) if not file.is_dir()]
-            unneeded = _in_index if entry.name == INDEX_FOLDER else _in_field
-            found += [Path(entry, name) for name in unneeded(Path(entry), names, manifest)]
-    return found
+def sweep(folder: LocalFolder, manifest: Manifest, *, durable: bool) -> None:
+    """Give back the space of what we wrote and no snapshot needs. It takes no free space itself.
+
+    `durable` says that the manifest is known to be: a power cut must not bring back one that lists these files.
+    """
+    root = folder.root
+    names = _file_names(root)
+    claimed = sorted(name.removesuffix(_CLAIM) for name in names if name.endswith(_CLAIM))
+    leftovers = [root / name for name in sorted(names & _HALF_WRITTEN)]
+    leftovers += _in_index(root / INDEX_FOLDER, manifest)
+    for field in dict.fromkeys([*manifest.fields, *filter(str.isidentifier, claimed)]):
+        leftovers += _in_field(root / field, manifest)
+    if (leftovers or claimed) and not durable:
+        _files.sync_folder(root)
+    held = {path.parent.name for path in leftovers if not _removed(path)}
+    for field in claimed:
+        if field.isidentifier() and field not in held:
+            _give_up(root, field, manifest)
+    for field, entry in manifest.fields.items():
+        if entry.segments:
+            with contextlib.suppress(OSError):  # Windows cannot shrink a file that a reader has mapped
+                _trim(folder, f"{field}/{entry.segments[-1].name}", entry.segments[-1])
+
+
+def _removed(path: Path) -> bool:
+    with contextlib.suppress(PermissionError):  # on Windows, a reader still has it mapped
+        _files.remove(path, patience=0)
+        return True
+    return False
+
+
+def _give_up(root: Path, field: str, manifest: Manifest) -> None:
+    if field not in manifest.fields and (root / field).is_dir():
+        _files.sync_folder(root / field)  # or its files could come back with no claim on them
+        _files.remove_folder(root / field)
+    _removed(root / (field + _CLAIM))
+
+
+def _trim(folder: LocalFolder, name: str, segment: Segment) -> None:
+    """Cut off what a rolled-back write added to a field's last segment."""
+    if (folder.root / name).stat().st_size > segment.size:
+        check_file(folder, name, segment)
+        with contextlib.closing(_files.Output(folder.path(name), new=False)) as output:
+            output.resize(segment.size)
 
 
 def _listing(path: Path) -> list[os.DirEntry[str]]:
-    with contextlib.suppress(PermissionError), os.scandir(path) as entries:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
         return list(entries)
     return []
 
 
-def _in_index(path: Path, names: list[str], manifest: Manifest) -> Iterator[str]:
-    listed = {part.name for part in (*manifest.index.parts, *manifest.sources.parts)}
-    for name in names:
-        if name not in listed and (match := re.fullmatch(INDEX_NAME, name)):
+def _file_names(path: Path) -> set[str]:
+    is_link = os.path.realpath(path) != os.path.join(os.path.realpath(path.parent), path.name)
+    return set() if is_link else {entry.name for entry in _listing(path) if not entry.is_dir()}
+
+
+def _unlisted(path: Path, listed: set[str]) -> list[str]:
+    """The other files in a folder. If a listed one is missing, any of them may be what a rescue needs."""
+    names = _file_names(path)
+    return sorted(names - listed) if listed <= names else []
+
+
+def _in_index(path: Path, manifest: Manifest) -> Iterator[Path]:
+    has_history = manifest.oldest_generation < manifest.generation
+    for name in _unlisted(path, {part.name for part in (*manifest.index.parts, *manifest.sources.parts)}):
+        if match := re.fullmatch(INDEX_NAME, name):
             # A name has the generation that made the file. Those of earlier ones serve old snapshots.
             earlier = match["generation"].isdigit() and int(match["generation"]) < manifest.generation
-            has_history = manifest.oldest_generation < manifest.generation
             if not (match["store"] == manifest.uuid[:8] and earlier and has_history):
-                yield name
+                yield path / name
 
 
-def _in_field(path: Path, names: list[str], manifest: Manifest) -> Iterator[str]:
+def _in_field(path: Path, manifest: Manifest) -> Iterator[Path]:
     field = manifest.fields.get(path.name)
-    if field is None and zarr.METADATA in names and not zarr.is_ours((path / zarr.METADATA).read_bytes()):
-        return
-    listed = {segment.name for segment in field.segments} if field else set()
-    if field and field.layout and manifest.backend == "zarr":
-        listed.add(zarr.METADATA)
-    for name in names:
-        ours = name in (zarr.METADATA, zarr.METADATA + _files.TEMPORARY)
-        if name not in listed and (ours or re.fullmatch(SEGMENT_NAME, name)):
-            yield name
+    for name in _unlisted(path, {segment.name for segment in field.segments} if field else set()):
+        if name in _HALF_WRITTEN or re.fullmatch(SEGMENT_NAME, name):
+            yield path / name
 
 
 def is_unused(root: Path) -> bool:
     """Whether a folder holds nothing but what a killed `create` leaves."""
-    return {entry.name for entry in root.iterdir()} <= {_files.LOCK, MANIFEST + _files.TEMPORARY}
+    return {entry.name for entry in root.iterdir()} <= {WRITE_LOCK, QUEUE_LOCK, MANIFEST + _files.TEMPORARY}

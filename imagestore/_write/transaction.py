@@ -25,6 +25,7 @@ from imagestore._layout import MAIN_FIELD, Field
 from imagestore._manifest import INDEX_FOLDER, FieldEntry, Manifest
 from imagestore._write import fields as field_entries
 from imagestore._write.batch import Batch
+from imagestore._write.block import block
 from imagestore._write.pixels import PixelWriter, sizes_column
 from imagestore._write.staging import Staging
 
@@ -48,7 +49,7 @@ class Transaction:
 
     def __init__(self, folder: LocalFolder, base: Manifest, known: list[Part]) -> None:
         self.folder, self.base, self._known = folder, base, known
-        self.staging = Staging(folder)
+        self.staging = Staging(folder, base)
         self.migration = dict(base.migration)
         self._draft = _Draft(base.fields, Index.open(folder, base.index, known), next_id=base.next_id)
         self._failure: str | None = None
@@ -83,7 +84,7 @@ class Transaction:
     def _change(self, **changes: Any) -> None:
         self._draft = _Draft(**(vars(self._draft) | changes))
 
-    @contextlib.contextmanager
+    @block
     def all_or_nothing(self) -> Iterator[None]:
         """Undo the block's changes if it fails, so that the transaction can go on without them."""
         before = self._draft

@@ -7,20 +7,32 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from imagestore import _files, _manifest
 from imagestore._backends import BACKENDS
-from imagestore._errors import BadValueError, DamagedStoreError, PathExistsError
+from imagestore._errors import BadValueError, DamagedStoreError, DiskError, PathExistsError
 from imagestore._folder import LocalFolder
 from imagestore._index.part import Part
+from imagestore._index.table import Index
 from imagestore._layout import MAIN_FIELD, Field
 from imagestore._manifest import MANIFEST, Manifest
 from imagestore._snapshot import read_manifest, unmap_store
+from imagestore._write import tidy
+from imagestore._write.block import block
 from imagestore._write.fields import check_further_fields, new_entry
-from imagestore._write.tidy import is_unused, leftovers, tidy
+from imagestore._write.lock import WRITE_LOCK, WriteLock
 from imagestore._write.transaction import Transaction
 
 TIMEOUT = 120.0
+
+
+class Commit(NamedTuple):
+    """What a transaction leaves: enough for a handle to show it without reading a file, which could fail."""
+
+    manifest: Manifest
+    table: Index
+    parts: list[Part]
 
 
 def backend_for(root: Path, backend: str | None) -> str:
@@ -41,40 +53,79 @@ def create(folder: LocalFolder, backend: str, image: Field, further: Mapping[str
     with _files.explained(root):
         _check_vacant(root, overwrite)
         _files.make_folder(root)
-        with _files.locked(root, TIMEOUT):
-            _check_vacant(root, overwrite)
-            _files.sync_folder(root.parent)
-            _commit(folder, manifest)
+    with WriteLock(folder) as lock, _files.explained(root):
+        lock.wait(TIMEOUT)
+        try:
+            replacing = _check_vacant(root, overwrite)
+            try:
+                if replacing:
+                    tidy.withdraw(folder)
+                _commit(folder, manifest)
+            except BaseException:
+                _tidy_after_failure(lock)
+                raise
             unmap_store(folder.where())
-            _tidy_or_warn(folder)
+            _tidy_or_warn(folder, manifest)
+        finally:
+            lock.release()
 
 
-def _check_vacant(root: Path, overwrite: bool) -> None:
-    unused = not root.exists() or (root.is_dir() and is_unused(root))
-    if (root / MANIFEST).is_file():
-        if not overwrite:
-            raise PathExistsError(
-                f"There is already a store at {root}. Add to it with ImageStore.open(path, 'a'), "
-                "or replace it with overwrite=True."
-            )
-    elif not unused:
+def _check_vacant(root: Path, overwrite: bool) -> bool:
+    """Refuse a path where a new store would destroy something. Returns whether it replaces a store."""
+    if not root.exists() or (root.is_dir() and tidy.is_unused(root)):
+        return False
+    if not _is_store(root):
         raise PathExistsError(f"{root} exists and is not a store, so it is left alone. Choose a new path.")
+    if not overwrite:
+        raise PathExistsError(
+            f"There is already a store at {root}. Add to it with ImageStore.open(path, 'a'), "
+            "or replace it with overwrite=True."
+        )
+    return True
+
+
+def _is_store(root: Path) -> bool:
+    """A damaged store counts, but not a folder in which someone's own file has the manifest's name."""
+    manifest = root / MANIFEST
+    return manifest.is_file() and ((root / WRITE_LOCK).exists() or manifest.read_bytes().startswith(_manifest.OPENING))
 
 
 def _commit(folder: LocalFolder, manifest: Manifest) -> None:
-    _files.replace(folder.root / MANIFEST, _manifest.encode(manifest))
-    _files.sync_folder(folder.root)
+    text = _manifest.encode(manifest)
+    _manifest.decode(text, f"about to replace {folder.where(MANIFEST)}")  # never lock readers out of their data
+    _files.replace(folder.root / MANIFEST, text)
+    _make_durable(folder)
 
 
-def _tidy_or_warn(folder: LocalFolder) -> None:
-    """Tidy by what is on disk, since an interrupted commit may or may not have happened."""
+def _make_durable(folder: LocalFolder) -> None:
     try:
-        tidy(folder, read_manifest(folder))
+        _files.sync_folder(folder.root)
     except OSError as error:
+        raise DiskError(
+            f"This write is now in {folder.root}, but a power cut could still undo it: {error}. "
+            "Check the drive, and do not repeat the write."
+        ) from error
+
+
+def _tidy_or_warn(folder: LocalFolder, manifest: Manifest) -> None:
+    try:
+        tidy.sweep(folder, manifest, durable=True)
+        tidy.publish(folder, manifest)
+    except Exception as error:
         # An error would tell the caller that a commit which has happened had not.
         warnings.warn(
-            f"The store is whole, but {folder.root} is not tidied until the next write: {error}", stacklevel=2
+            f"The commit is safe, but {folder.root} is not tidied until the next write: {error}", stacklevel=2
         )
+
+
+def _tidy_after_failure(lock: WriteLock) -> None:
+    """Tidy by what is on disk, since an interrupted commit may or may not have happened."""
+    with contextlib.suppress(Exception):  # the first error is the one to report, and the next write tidies too
+        lock.check_held()
+        manifest = read_manifest(lock.folder)
+        _files.sync_folder(lock.folder.root)
+        tidy.sweep(lock.folder, manifest, durable=True)
+        tidy.publish(lock.folder, manifest)
 
 
 class Writer:
@@ -82,46 +133,69 @@ class Writer:
 
     def __init__(self, folder: LocalFolder, timeout: float) -> None:
         self.folder, self.timeout = folder, timeout
-        self._running: dict[tuple[int, int], Transaction] = {}
         self.known: list[Part] = []  # open and checked already
+        self._running: tuple[WriteLock, Transaction] | None = None
 
-    @contextlib.contextmanager
-    def transaction(
-        self, uuid: str, known: list[Part], committed: Callable[[list[Part]], None]
-    ) -> Iterator[Transaction]:
+    @block
+    def transaction(self, uuid: str, known: list[Part], committed: Callable[[Commit], None]) -> Iterator[Transaction]:
         """This thread's transaction on the store `uuid`. The outermost commits, and calls `committed`."""
-        process = os.getpid()
-        thread = process, threading.get_ident()
-        if running := self._running.get(thread):
-            with running.all_or_nothing():
-                yield running
+        running = self._running
+        # A forked child finds the lock closed. It must neither join its parent's transaction nor end it.
+        if running and running[0].holder == threading.get_ident() and not running[0].closed:
+            with running[1].all_or_nothing():
+                yield running[1]
             return
-        with _files.locked(self.folder.root, self.timeout):
-            transaction = Transaction(self.folder, self._latest(uuid), known + self.known)
-            known.clear()  # or merged parts would stay mapped, and undeletable on Windows
+        process = os.getpid()
+        with WriteLock(self.folder) as lock:
             try:
-                self._running[thread] = transaction
-                yield transaction
-                if os.getpid() == process:
-                    self._finish(transaction)
-                    committed(transaction.parts())
+                lock.wait(self.timeout)
+                transaction = self._begin(uuid, known)
+                try:
+                    self._running = lock, transaction
+                    yield transaction
+                    if os.getpid() != process:
+                        return
+                    manifest = self._finish(transaction, lock, committed)
+                except BaseException:
+                    if os.getpid() == process:
+                        self._end(transaction)
+                        _tidy_after_failure(lock)
+                    raise
+                self._end(transaction)
+                _tidy_or_warn(self.folder, manifest)
             finally:
-                self._running.pop(thread, None)
-                if os.getpid() == process:  # a forked child must leave its parent's files alone
-                    transaction.close()
-                    _tidy_or_warn(self.folder)
+                lock.release()
 
-    def _latest(self, uuid: str) -> Manifest:
+    def _begin(self, uuid: str, known: list[Part]) -> Transaction:
         manifest = read_manifest(self.folder)
         if manifest.uuid != uuid:
             raise DamagedStoreError(f"{self.folder.root} has been overwritten since it was opened. Open it again.")
+        transaction = Transaction(self.folder, manifest, known + self.known)
+        known.clear()  # or merged parts would stay mapped, and undeletable on Windows
         with _files.explained(self.folder.root):
-            if leftovers(self.folder, manifest):  # a killed writer's may fill the disk
-                tidy(self.folder, manifest)
+            tidy.sweep(self.folder, manifest, durable=False)  # a killed writer's leftovers may fill the disk
+        return transaction
+
+    def _finish(self, transaction: Transaction, lock: WriteLock, committed: Callable[[Commit], None]) -> Manifest:
+        manifest = transaction.prepare()
+        commit = Commit(manifest, transaction.index, transaction.parts())
+        try:
+            with _files.explained(self.folder.root):
+                lock.check_held()
+                if manifest == transaction.base:
+                    # The caller may now rely on the last commit, whose writer could have died just before this.
+                    _make_durable(self.folder)
+                else:
+                    _commit(self.folder, manifest)
+            committed(commit)
+        except BaseException:
+            # If it happened after all, the handle must say so, or its user would append the batch again.
+            with contextlib.suppress(OSError):
+                if self.folder.read(MANIFEST) == _manifest.encode(manifest):
+                    committed(commit)
+            raise
         return manifest
 
-    def _finish(self, transaction: Transaction) -> None:
-        manifest = transaction.prepare()
-        if manifest != transaction.base:
-            with _files.explained(self.folder.root):
-                _commit(self.folder, manifest)
+    def _end(self, transaction: Transaction) -> None:
+        self._running = None
+        transaction.close()

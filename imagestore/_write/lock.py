@@ -1,0 +1,107 @@
+"""The write lock. The system frees it if its holder dies, and a forked child has no part in it."""
+
+import io
+import os
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+
+from imagestore import _files
+from imagestore._errors import DamagedStoreError, LockTimeoutError
+from imagestore._folder import LocalFolder
+
+WRITE_LOCK = "write.lock"
+QUEUE_LOCK = "queue.lock"
+_SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
+
+_OPEN: "weakref.WeakValueDictionary[int, LockFile]" = weakref.WeakValueDictionary()
+
+
+def _open_or_create(name: str, flags: int) -> int:
+    return _files.patiently(lambda: os.open(name, flags | os.O_CREAT, 0o666))
+
+
+class LockFile(io.FileIO):
+    """Closing it frees its lock. A file's `with` runs no Python code, so Ctrl-C cannot keep that from happening."""
+
+    holder: int | None = None  # the thread
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "r+", opener=_open_or_create)
+        self.path = path
+        _OPEN[id(self)] = self
+
+    def take(self, deadline: float) -> bool:
+        import filelock
+
+        started = time.monotonic()
+        while not filelock.lock_descriptor(self.fileno(), blocking=False):
+            now = time.monotonic()
+            if now >= deadline:
+                return False
+            time.sleep(min(max((now - started) / 50, _SHORTEST_NAP), _LONGEST_NAP))
+        self.holder = threading.get_ident()
+        return True
+
+    def release(self) -> None:
+        """Free the lock at once. After a mere close, Windows or a child that is just starting may keep it a while."""
+        import filelock
+
+        if self.holder and not self.closed:
+            self.holder = None
+            filelock.unlock_descriptor(self.fileno())
+
+
+def _open_files() -> list[LockFile]:
+    files = (reference() for reference in _OPEN.valuerefs())  # a copy, as other threads may add to it
+    return [file for file in files if file and not file.closed]
+
+
+def _close_in_child() -> None:
+    for file in _open_files():
+        file.close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_in_child)
+
+
+class WriteLock(LockFile):
+    """Use it as `with WriteLock(folder) as lock: lock.wait(timeout)`."""
+
+    def __init__(self, folder: LocalFolder) -> None:
+        with _files.explained(folder.root):
+            super().__init__(folder.path(WRITE_LOCK))
+        self.folder = folder
+
+    def wait(self, timeout: float) -> None:
+        """Take the lock, after the writer that was already waiting for it."""
+        root, deadline = self.folder.root, time.monotonic() + timeout
+        if any(file.holder == threading.get_ident() and file.path == self.path for file in _open_files()):
+            raise LockTimeoutError(
+                f"This thread has a transaction open on {root} through another handle, so waiting would never "
+                "end. Write through that handle, or after its block."
+            )
+        # Without the queue, a writer in a loop would take the lock again while the others nap.
+        with _files.explained(root), LockFile(self.folder.path(QUEUE_LOCK)) as queue:
+            try:
+                taken = queue.take(deadline) and self.take(deadline)
+            finally:
+                queue.release()
+        if not taken:
+            raise LockTimeoutError(
+                f"Another writer has held {root} for {timeout:g} s. Let it finish, or wait longer with "
+                "ImageStore.open(path, 'a', timeout=seconds)."
+            )
+
+    def check_held(self) -> None:
+        """Refuse to go on if the folder now at our path is not the one that we locked."""
+        if sys.platform == "win32":  # it lets no one move or delete an open file
+            return
+        if not (self.path.exists() and os.path.samestat(os.fstat(self.fileno()), self.path.stat())):
+            raise DamagedStoreError(
+                f"{self.folder.root} or its {WRITE_LOCK} was moved or deleted during a write, so nothing was "
+                "committed. Open the store again and repeat the write."
+            )
