@@ -302,7 +302,7 @@ def test_a_stores_own_files_point_to_its_folder(new_store, tmp_path, backend):
     new_store(backend=backend).append(IMAGES)
     root = tmp_path / "store"
     for file in root.rglob("*.*"):
-        if file.name != "write.lock":
+        if file.suffix != ".lock":
             with pytest.raises(ValueError, match="Open its folder") as caught:
                 ImageStore.open(file)
             assert f"open({str(root)!r})" in str(caught.value)
