@@ -32,7 +32,7 @@ def _open(kind: type[Contender], path: Path, images: Images, cached: bool, group
         _read_through(path)
     if group:
         (group / "cgroup.procs").write_text(str(os.getpid()))
-    _here.update(contender=kind(path, images), images=images)
+    _here.update(contender=kind(path, images), images=images, cached=path if cached else None)
 
 
 def _read_through(path: Path) -> None:
@@ -52,11 +52,16 @@ class Round(NamedTuple):
 def _crop(seed: int, batch: int, side: int, calls: int) -> Round:
     contender, images = _here["contender"], _here["images"]
     requests = [images.request(seed * calls + call, batch, side) for call in range(calls)]
-    prepared, read, started = list(map(contender.prepare, requests)), bytes_read(), time.perf_counter()
-    for request in prepared:
-        crops = contender.crop(request)
-    seconds = time.perf_counter() - started
-    read = None if read is None else (bytes_read() or 0) - read
+    prepared = list(map(contender.prepare, requests))
+    for _ in range(3):
+        read, started = bytes_read(), time.perf_counter()
+        for request in prepared:
+            crops = contender.crop(request)
+        seconds = time.perf_counter() - started
+        read = None if read is None else (bytes_read() or 0) - read
+        if not (read and _here["cached"]):
+            break
+        _read_through(_here["cached"])  # some systems take back cached pages that have been idle
     images.check(requests[-1], crops)  # the last of each round, so that checking stays off the clock
     return Round(seconds, read, private_bytes())
 

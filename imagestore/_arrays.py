@@ -28,6 +28,16 @@ def pick(values: PerItem, which: Any) -> PerItem:
     return values[which] if isinstance(values, np.ndarray) else values
 
 
+def all_below(values: PerItem, limits: PerItem) -> bool:
+    """Whether `0 <= value < limit` throughout, in a fraction of the time that `min` and `max` take to start."""
+    if not isinstance(values, np.ndarray):
+        return bool(values >= 0 and (np.all(values < limits) if isinstance(limits, np.ndarray) else values < limits))
+    unsigned = values.view(np.uint64)  # a negative number is then a huge one
+    if isinstance(limits, np.ndarray):
+        return not np.count_nonzero(unsigned >= np.maximum(limits, 0).view(np.uint64))
+    return not len(values) or bool(unsigned.item(unsigned.argmax()) < limits)
+
+
 def divide_up(size: PerItem, step: int) -> PerItem:
     """How many steps cover `size`."""
     return -(-size // step)

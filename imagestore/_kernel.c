@@ -10,10 +10,10 @@
 #endif
 
 #if defined(__GNUC__)
-#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define PREFETCH(address) __builtin_prefetch(address)
 #elif defined(_M_X64) || defined(_M_IX86)
 #include <xmmintrin.h>
-#define PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T1)
+#define PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
 #else
 #define PREFETCH(address) ((void)(address))
 #endif

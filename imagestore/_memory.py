@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,10 +46,18 @@ def will_need_one(address: int, length: int) -> None:
         _madvise(address & -PAGE, length + (address & PAGE - 1), mmap.MADV_WILLNEED)
 
 
-def blocks_read() -> int | None:
-    """A count that grows when this process reads from disk, or None where page-ins are not counted."""
+class DiskUse(NamedTuple):
+    """What this process has read from disk so far, and how often it had to wait for a mapped page."""
+
+    bytes_read: int
+    waits: int
+
+
+def disk_use() -> DiskUse | None:
+    """None where the system does not count page-ins."""
     if sys.platform == "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        return DiskUse(512 * usage.ru_inblock, usage.ru_majflt)
     return None
 
 

@@ -21,7 +21,7 @@ def _coordinate(name: str, value: Any) -> PerItem:
             f"{name} must be an int or a flat array of ints, not {value!r:.80}. "
             "Round fractions yourself, as in np.round(x).astype(int)."
         )
-    if array.size and (array.max() > _FARTHEST or array.min() < -_FARTHEST):
+    if array.size and (array.item(array.argmax()) > _FARTHEST or array.item(array.argmin()) < -_FARTHEST):
         raise BadValueError(f"{name}={value!r:.80} is out of range: keep it within {_FARTHEST} pixels.")
     return array.astype(np.int64) if array.ndim else int(array)
 
@@ -135,6 +135,9 @@ def resolve(region: Any, heights: PerItem, widths: PerItem) -> Boxes:
 
 
 def _resolve_slice(name: str, span: slice, sizes: PerItem) -> tuple[PerItem, int]:
+    start, stop = 0 if span.start is None else span.start, span.stop
+    if type(start) is type(stop) is int and 0 <= start < stop <= _FARTHEST and span.step is None:
+        return start, stop - start  # the usual case, which a single crop cannot afford to check at length
     if span.step not in (None, 1):
         raise BadValueError(f"A region's slices have step 1, not {span.step!r}. Crop first, then take steps.")
     start = 0 if span.start is None else _slice_end(span.start, sizes)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from imagestore._arrays import Array, Ints, as_numpy, pick, stretches
+from imagestore._arrays import Array, Ints, all_below, as_numpy, pick, stretches
 from imagestore._errors import BadTypeError, BadValueError, OutsideImageError, UnknownKeyError
 from imagestore._index import arrow
 from imagestore._index.ids import Ids, id_at, parse_ids
@@ -88,7 +88,7 @@ class Selection:
         """The positions of a user's ids, which must all be here."""
         ids = parse_ids(ids)
         positions = self.find(ids)
-        if len(positions) and positions.min() == MISSING:
+        if not all_below(positions, len(self.index)):
             require_found(self.index, ids, positions, self.where)
         return positions
 
@@ -165,11 +165,10 @@ class Selection:
         reader, places = self.reader, self.places(positions)
         boxes = resolve(region, places.height, places.width)
         pad = padding.parse_pad(pad, reader.layout)
-        past = padding.outside(places, boxes)
-        if not (len(positions) and (past.any() if isinstance(past, np.ndarray) else past)):
+        if not len(positions) or padding.all_inside(places, boxes):
             pad = None
         elif pad is None:
-            raise self._outside(positions, places, boxes, int(np.argmax(past)))
+            raise self._outside(positions, places, boxes, int(np.argmax(padding.outside(places, boxes))))
         shape = (len(positions), boxes.height, boxes.width, *reader.layout.channels)
         out = np.empty(shape, reader.layout.dtype) if out is None else checked_out(out, shape, reader.layout.dtype)
         reader.crop(out, places, boxes, pad)

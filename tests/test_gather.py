@@ -1,5 +1,7 @@
 """The kernel and the NumPy gather against plain slicing, and the prefetcher's switch."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -74,40 +76,47 @@ def test_ranges_cover_their_copies_and_are_apart(seed, count, gap):
 
 @pytest.fixture
 def disk(monkeypatch):
-    """Records the hints, which still go to the system, and lets a test say when the disk is read."""
+    """Counts the hints, which still go to the system, and lets a test say when the disk is at work."""
 
     class Disk:
-        busy, blocks, hinted = False, 0, 0
+        busy, ticks, hinted = False, 0, 0
 
-    def blocks_read():
-        Disk.blocks += Disk.busy
-        return Disk.blocks
+        @classmethod
+        def tick(cls):
+            cls.ticks += cls.busy
+            return cls.ticks
+
+        @classmethod
+        def hints(cls, read):
+            cls.hinted = 0
+            read()
+            return cls.hinted
 
     def will_need(addresses, lengths, real=_memory.will_need):
         Disk.hinted += len(addresses)
         real(addresses, lengths)
 
-    monkeypatch.setattr(_memory, "blocks_read", blocks_read)
     monkeypatch.setattr(_memory, "will_need", will_need)
     return Disk
 
 
-def test_hints_follow_the_disk(new_store, tmp_path, disk, either_gather):
+@pytest.mark.parametrize("signal", ["counters", "clock"])
+def test_hints_follow_the_disk(new_store, tmp_path, monkeypatch, disk, either_gather, signal):
+    if signal == "counters":
+        monkeypatch.setattr(_memory, "disk_use", lambda: _memory.DiskUse(disk.tick() << 20, disk.ticks * 100))
+    else:
+        monkeypatch.setattr(_memory, "disk_use", lambda: None)
+        monkeypatch.setattr("imagestore._read.prefetch.time", SimpleNamespace(perf_counter=disk.tick))
     new_store().append(np.zeros((600, 100, 100), np.uint8))
-
-    def hinted(read):
-        disk.hinted = 0
-        read()
-        return disk.hinted
 
     def crop():
         store.crop(store.ids, Region(top=3, left=3, height=5, width=5))
 
     with ImageStore.open(tmp_path / "store") as store:
-        assert [hinted(crop), hinted(crop)] == [600, 0]
-        disk.busy = True
-        assert 500 < hinted(crop) < 600  # a few unhinted crops showed that the disk is needed
-        assert hinted(crop) == 600
-        assert hinted(lambda: store.read(store.ids)) == 0  # a scan
-        disk.busy = False
-        assert [hinted(crop), hinted(crop)] == [600, 0]
+        for _ in range(2):
+            assert [disk.hints(crop) for _ in range(18)][::17] == [600, 0]
+            disk.busy = True
+            assert 500 < disk.hints(crop) < 600  # a few unhinted crops showed that the disk is needed
+            assert {disk.hints(crop) for _ in range(18)} == {600}
+            assert disk.hints(lambda: store.read(store.ids)) == 0  # a scan
+            disk.busy = False

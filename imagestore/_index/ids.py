@@ -25,6 +25,8 @@ def is_single(ids: Any) -> bool:
 
 def parse_ids(ids: Any) -> Ids:
     """Check one id or a batch of them, before NumPy can turn a float or a bool into an int."""
+    if type(ids) is np.ndarray and ids.dtype == np.int64 and ids.ndim == 1:
+        return ids
     if isinstance(ids, range):
         _from_items([*ids[:1], *ids[-1:]])
         return np.arange(len(ids), dtype=np.int64) * ids.step + ids.start

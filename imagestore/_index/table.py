@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from imagestore._arrays import Array, Ints
+from imagestore._arrays import Array, Ints, all_below
 from imagestore._errors import DamagedStoreError, UnknownKeyError
 from imagestore._folder import Folder
 from imagestore._index import arrow
@@ -78,9 +78,8 @@ class Index:
         if not len(ids) or not self.count or are_strings(ids) != self.has_string_ids:
             return np.full(len(ids), MISSING)
         positions: Ints = self._search(ids) if self.id_shift is None else ids - self.id_shift
-        outside = positions.view(np.uint64) >= self.count
-        if outside.any():
-            positions[outside] = MISSING
+        if not all_below(positions, self.count):
+            positions[(positions < 0) | (positions >= self.count)] = MISSING
         return positions
 
     def _search(self, ids: Ids) -> Ints:

@@ -13,6 +13,9 @@ _MOST_THREADS = 8  # by then memory is the limit
 _BYTES_A_NUMPY_STEP = 1 << 19  # NumPy copies twice, so its temporary should stay in cache
 
 
+Sources = Sequence[Bytes | None]  # None for one that no copy uses
+
+
 class Copies(NamedTuple):
     """Each copy moves `rows` rows of `width` bytes from `sources[source]` to the output."""
 
@@ -46,7 +49,7 @@ class Copies(NamedTuple):
         )
 
 
-def gather(out: Bytes, sources: Sequence[Bytes | None], copies: Copies, *, threaded: bool = True) -> None:
+def gather(out: Bytes, sources: Sources, copies: Copies, *, threaded: bool = True) -> None:
     """Run the copies. One that lies outside its source or the output raises IndexError."""
     count = len(copies.offset)
     if not _native.kernel:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from imagestore._arrays import Array, Ints, PerItem, as_bytes
+from imagestore._arrays import Array, Ints, PerItem, all_below, as_bytes
 from imagestore._errors import BadValueError
 from imagestore._layout import Layout
 from imagestore._read.plan import Places
@@ -32,6 +32,12 @@ def parse_pad(pad: Any, layout: Layout) -> Any:
     raise BadValueError(
         f"pad={pad!r} is not offered. Use 'edge', 'reflect', or a constant that {layout.dtype} can hold."
     )
+
+
+def all_inside(places: Places, boxes: Boxes) -> bool:
+    """Whether every box lies inside its image."""
+    tops, lefts = places.height - (boxes.height - 1), places.width - (boxes.width - 1)
+    return all_below(boxes.top, tops) and all_below(boxes.left, lefts)
 
 
 def outside(places: Places, boxes: Boxes) -> PerItem:

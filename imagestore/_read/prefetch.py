@@ -4,66 +4,80 @@ On cached data a hint costs more than the crop does, so hints stop once the disk
 """
 
 import time
-from collections.abc import Sequence
 
 import numpy as np
 
 from imagestore import _memory
-from imagestore._arrays import Bytes, Ints, divide_up, spread, stretches
-from imagestore._read.gather import Copies, gather
+from imagestore._arrays import Array, Bytes, Ints, divide_up, spread, stretches
+from imagestore._read.gather import Copies, Sources, gather
 from imagestore._read.ranges import coalesce, without_long_gaps
 
 _HINTED_AHEAD = 32 << 20  # with more, a small cache evicts pages before they are used
-_LONGEST_HINT = 256 << 10  # Linux silently cuts a hint to the size of one disk request
+_LONGEST_HINT = 128 << 10  # Linux silently cuts a hint to the size of one disk request
 _LONGEST_GAP = 16 << 10  # reading this much in between is cheaper than another request
-_CALM_AFTER = 256  # copies that needed no disk
+_CALM_AFTER = 256  # copies that did without the disk
 _PROBE = 16  # copies that try the water before a large batch goes in unhinted
-
-# Where disk reads are not counted, time tells: no disk is this fast, and a cached page is no slower.
-_SECONDS_A_CACHED_PAGE = 1.5e-6
-_SECONDS_A_CALL = 200e-6
+_MISS_IN_HINTS = 100  # waiting for the disk once costs about this many hints
+_SECONDS_A_MISS = 100e-6  # a copy from the cache takes less, and one that waits for a disk more
+_SECONDS_A_PAGE = 2e-6  # what a cached page may add, with its soft fault
 
 
 class Prefetcher:
     """Runs copies from mapped files, with hints while they come from disk. Threads may share one."""
 
     def __init__(self) -> None:
-        self.calm_copies = 0
+        self._calm_copies = 0
         self._last_end = -1
 
     @property
-    def hinting(self) -> bool:
-        return self.calm_copies < _CALM_AFTER
+    def _hinting(self) -> bool:
+        return self._calm_copies < _CALM_AFTER
 
-    def gather(self, out: Bytes, sources: Sequence[Bytes | None], addresses: Ints, copies: Copies) -> None:
+    def _note(self, copies: int, from_disk: bool) -> None:
+        self._calm_copies = 0 if from_disk else self._calm_copies + copies
+
+    def gather(self, out: Bytes, sources: Sources, addresses: Ints, copies: Copies) -> None:
         """Run the copies. `addresses` says where each source is mapped."""
-        if not self.hinting and len(copies.offset) > 32 * _PROBE:
-            self._watch(out, sources, copies.take(slice(_PROBE)))
+        if not self._hinting and len(copies.offset) > 32 * _PROBE:
+            self._unhinted(out, sources, copies.take(slice(_PROBE)))
             copies = copies.take(slice(_PROBE, None))
-        if not self.hinting:
-            self._watch(out, sources, copies)
+        if not self._hinting:
+            self._unhinted(out, sources, copies)
             return
         for step in stretches(copies.spans() + _memory.PAGE, _HINTED_AHEAD):
-            self._watch(out, sources, copies.take(step), addresses if self.hinting else None)
+            if self._hinting:
+                self._hinted(out, sources, addresses, copies.take(step))
+            else:
+                self._unhinted(out, sources, copies.take(step))
 
-    def hint_one(self, address: int, length: int) -> None:
-        """Before one small copy, for which finding out would cost as much as the hint."""
-        if address != self._last_end and length <= _LONGEST_HINT:
+    def copy_one(self, pixels: Array, address: int, length: int) -> Array:
+        """A copy of one small view of `length` mapped bytes. Asking the system would cost more than it does."""
+        started = time.perf_counter()
+        if self._hinting and address != self._last_end:
             _memory.will_need_one(address, length)
-        self._last_end = address + length
+        copy, self._last_end = pixels.copy(), address + length
+        self._note(1, _was_slow(started, length))
+        return copy
 
-    def _watch(
-        self, out: Bytes, sources: Sequence[Bytes | None], copies: Copies, addresses: Ints | None = None
-    ) -> None:
-        blocks, started = _memory.blocks_read(), time.perf_counter()
-        scanning = addresses is not None and not self._hint(addresses, copies)
-        gather(out, sources, copies, threaded=not scanning)  # a second thread would confuse read-ahead
-        if blocks is None:
-            pages = np.minimum(copies.spans(), copies.rows * (copies.width + _memory.PAGE)) // _memory.PAGE + 1
-            from_disk = time.perf_counter() - started > _SECONDS_A_CALL + _SECONDS_A_CACHED_PAGE * pages.sum()
+    def _unhinted(self, out: Bytes, sources: Sources, copies: Copies) -> None:
+        count, before, started = len(copies.offset), _memory.disk_use(), time.perf_counter()
+        gather(out, sources, copies)
+        if before and (after := _memory.disk_use()):
+            self._note(count, (after.waits - before.waits) * _MISS_IN_HINTS > count)
         else:
-            from_disk = _memory.blocks_read() != blocks
-        self.calm_copies = 0 if from_disk else self.calm_copies + len(copies.offset)
+            self._note(count, _was_slow(started, _touched(copies)))
+
+    def _hinted(self, out: Bytes, sources: Sources, addresses: Ints, copies: Copies) -> None:
+        count, before = len(copies.offset), _memory.disk_use()
+        if not before:
+            # A hint hides the wait, so only a copy that goes without one can show whether hints are needed.
+            first_byte, started = copies.take(slice(1))._replace(rows=1, width=1), time.perf_counter()
+            gather(out, sources, first_byte)
+            self._note(min(count, _CALM_AFTER // 16), _was_slow(started, 0))
+        scanning = not self._hint(addresses, copies)
+        gather(out, sources, copies, threaded=not scanning)  # a second thread would confuse read-ahead
+        if before and (after := _memory.disk_use()):
+            self._note(count, (after.bytes_read - before.bytes_read) * _MISS_IN_HINTS > _touched(copies))
 
     def _hint(self, addresses: Ints, copies: Copies) -> bool:
         """Hint what the copies touch, unless they are a scan, which the system's read-ahead serves better."""
@@ -78,3 +92,12 @@ class Prefetcher:
         done = piece * _LONGEST_HINT
         _memory.will_need(starts[owner] + done, np.minimum(ranges.length[owner] - done, _LONGEST_HINT))
         return True
+
+
+def _touched(copies: Copies) -> int:
+    """About how many bytes the pages hold that these copies touch."""
+    return int(np.minimum(copies.spans(), copies.rows * (copies.width + _memory.PAGE)).sum())
+
+
+def _was_slow(started: float, touched: int) -> bool:
+    return time.perf_counter() - started > _SECONDS_A_MISS + _SECONDS_A_PAGE * touched / _memory.PAGE

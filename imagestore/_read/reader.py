@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from imagestore._arrays import Array, Bytes, Ints, as_bytes
+from imagestore._arrays import Array, Bytes, Ints, all_below, as_bytes
 from imagestore._errors import DamagedStoreError
 from imagestore._folder import Folder
 from imagestore._layout import Layout
@@ -47,12 +47,12 @@ class FieldReader:
         segment, pixel = self.segments[number], layout.pixel_bytes
         start = segment.offset + (row - segment.start) * layout.row_bytes + (box.top * width + box.left) * pixel
         length = ((box.height - 1) * width + box.width) * pixel
-        if start + length > segment.end or length > 1 << 18:
+        if start + length > segment.end or length > 1 << 17:
             return None
         view, address = self.files.view(number)
-        self.files.prefetcher.hint_one(address + start, length)
         strides = (width * pixel, pixel, layout.dtype.itemsize)[: len(layout.shape)]
-        return np.ndarray((box.height, box.width, *layout.channels), layout.dtype, view, start, strides).copy()
+        pixels = np.ndarray((box.height, box.width, *layout.channels), layout.dtype, view, start, strides)
+        return self.files.prefetcher.copy_one(pixels, address + start, length)
 
     def read(self, places: Places) -> Array:
         """Whole images of any sizes, back to back, as an array of pixels."""
@@ -95,7 +95,7 @@ class FieldReader:
         """The segment of each cell, and its number there."""
         segment = self._first_cells[1:].searchsorted(cells, "right")
         number = cells - self._first_cells[segment]
-        if ((number < 0) | (number >= self._cell_counts[segment])).any():
+        if not all_below(number, self._cell_counts[segment]):
             raise IndexError("the index points outside the files")
         return segment, number
 
