@@ -17,6 +17,7 @@ from imagestore._manifest import INDEX_NAME, MANIFEST, SEGMENT_NAME
 from imagestore._region import AnyRegion
 from imagestore._selection import Selection
 from imagestore._snapshot import Snapshot
+from imagestore._store.curating import Curating
 from imagestore._store.looking import Looking
 from imagestore._store.reading import Reading
 from imagestore._store.training import Training
@@ -56,7 +57,7 @@ def _refuse_part_of_store(file: Path) -> None:
                 raise BadValueError(f"{file} is one file of a store. Open its folder: ImageStore.open({str(root)!r}).")
 
 
-class ImageStore(Reading, Writing, Looking, Training):
+class ImageStore(Reading, Writing, Looking, Training, Curating):
     """A folder of images with an index table, or a view of one. Images go by id, never by position.
 
     Example:
