@@ -1,0 +1,284 @@
+"""Each kind of write, on a small store whose pixels follow from their ids; and what must hold after a crash."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import numpy as np
+import psutil
+
+import imagestore
+from imagestore import ImageStore
+from tests.reliability.disk import watching
+
+OPTIONS = {
+    "zarr": {"backend": "zarr"},
+    "hdf5": {"backend": "hdf5"},
+    "zstd": {"backend": "zarr", "tile": (10, 24), "compression": "zstd"},
+}
+EXTRA = 900  # an id that no scenario uses
+
+
+@contextlib.contextmanager
+def small_files():
+    """Segments and migration commits of a few images, and no waiting for the disk."""
+    with (
+        patch("imagestore._backends.zarr.CHUNK_BYTES", 1000),
+        patch("imagestore._backends.zarr.CHUNKS_A_SHARD", 8),
+        patch("imagestore._write.pixels.PixelWriter._step", lambda _: 1),
+        patch("imagestore._migrate.writer.COMMIT_BYTES", 1),
+        patch("imagestore._files._sync", lambda descriptor: None),
+    ):
+        yield
+
+
+def pixels(ids):
+    """Images that are unlike each other, and have no zero for a hole in a file to pass as."""
+    ids = np.asarray(ids, np.int64).reshape(-1, 1, 1)
+    places = np.arange(480).reshape(20, 24)
+    return (1 + (ids // 255 ** (places % 3) + places * places) % 255).astype(np.uint8)
+
+
+def add(store, ids, *, masks=False):
+    ids = list(ids)
+    store.append(pixels(ids), ids, columns={"label": ids}, fields={"mask": ~pixels(ids)} if masks else None)
+
+
+def rows(*ranges):
+    """The contents of a store that `add` has put these ids in: the label of each."""
+    return {id_: id_ for ids in ranges for id_ in ids}
+
+
+def contents(store):
+    """The label of each id, once it is clear that the pixels are right."""
+    ids = store.ids
+    if len(ids):
+        assert np.array_equal(store.read(ids), pixels(ids))
+        if "fields" in repr(store):
+            assert np.array_equal(store.field("mask").read(ids), ~pixels(ids))
+    labels = store.column("label") if "label" in store.index.column_names else ids
+    return dict(zip(ids.tolist(), labels.tolist(), strict=True))
+
+
+@dataclass
+class Scenario:
+    """`act` takes the store through `states`, from the one that `prepare` leaves. None is no store at all."""
+
+    prepare: Callable
+    act: Callable  # takes the path, the options of `create`, and a handle if there is a store
+    states: list
+    hides_store: bool = False  # from the stock libraries, for a while
+    resumes: bool = False
+    confirms: bool = True  # that the last state is durable, by returning
+
+
+def _nothing(path, options):
+    pass
+
+
+def _empty(path, options):
+    ImageStore.create(path, **options).close()
+
+
+def _twelve(path, options, masks=False):
+    with ImageStore.create(path, **options) as store:
+        add(store, range(9), masks=masks)
+        add(store, range(9, 12), masks=masks)
+
+
+def _edited(path, options):
+    _twelve(path, options)
+    with ImageStore.open(path, "a") as store:
+        store.delete([2])
+        store.delete([10])
+
+
+def _transaction(path, options, store):
+    with store.transaction():
+        add(store, range(12, 14))
+        store.delete([0])
+        add(store, range(14, 22))
+        store.update([13], {"label": -1})
+
+
+def _roll_back(path, options, store):
+    with contextlib.suppress(ZeroDivisionError), store.transaction():
+        add(store, range(50, 75), masks=not len(store))
+        raise ZeroDivisionError
+
+
+def _overwrite(path, options, store):
+    store.close()
+    with ImageStore.create(path, overwrite=True, **options) as new:
+        add(new, range(40, 43))
+
+
+def _change_backend(path, options, store):
+    _overwrite(path, OPTIONS["zarr" if options["backend"] == "hdf5" else "hdf5"], store)
+
+
+def _sources(path, options):
+    (path.parent / "sources").mkdir()
+    for number in range(2):
+        np.save(path.parent / "sources" / f"{number}.npy", pixels(range(10 * number, 10 * number + 10)))
+
+
+def _migrate(path, options, store):
+    imagestore.migrate(path.parent / "sources", path, **options).close()
+
+
+class KilledError(BaseException):
+    """Stands in for the death of a process, in that no file operation succeeds after it."""
+
+
+def _after_a_killed_append(ids, then):
+    """A writer dies between replacing the manifest and syncing its name, and the next builds on its commit."""
+
+    def act(path, options, store):
+        replaced = []
+
+        def die(operation):
+            if replaced:
+                raise KilledError
+            if operation.kind == "rename":
+                replaced.append(operation)
+
+        with ImageStore.open(path, "a") as doomed, contextlib.suppress(KilledError), watching(path.parent, die):
+            add(doomed, ids)
+        assert replaced
+        then(path, options, store)
+
+    return act
+
+
+def _write_nothing(path, options, store):
+    with store.transaction():
+        pass
+
+
+TWELVE, PRUNED = rows(range(12)), rows({*range(12)} - {2, 10})
+SCENARIOS = {
+    "create": Scenario(_nothing, lambda path, options, _: _empty(path, options), [None, {}], hides_store=True),
+    "first append": Scenario(
+        _empty, lambda _, __, store: add(store, range(3), masks=True), [{}, rows(range(3))], hides_store=True
+    ),
+    "append": Scenario(_twelve, lambda _, __, store: add(store, range(12, 22)), [TWELVE, rows(range(22))]),
+    "transaction": Scenario(_twelve, _transaction, [TWELVE, rows(range(1, 22)) | {13: -1}]),
+    "rollback": Scenario(_twelve, _roll_back, [TWELVE]),
+    "update": Scenario(_twelve, lambda _, __, store: store.update([4], {"label": -1}), [TWELVE, TWELVE | {4: -1}]),
+    "delete": Scenario(_twelve, lambda _, __, store: store.delete([2, 10]), [TWELVE, PRUNED]),
+    "prune": Scenario(_edited, lambda _, __, store: store.prune(), [PRUNED]),
+    "overwrite": Scenario(
+        lambda *where: _twelve(*where, masks=True), _overwrite, [TWELVE, {}, rows(range(40, 43))], hides_store=True
+    ),
+    "migrate": Scenario(
+        _sources, _migrate, [None, {}, rows(range(10)), rows(range(20))], hides_store=True, resumes=True
+    ),
+}
+SEQUELS = {
+    "change of backend": Scenario(_twelve, _change_backend, [TWELVE, {}, rows(range(40, 43))], hides_store=True),
+    "first append rolled back": Scenario(_empty, _roll_back, [{}], hides_store=True),
+    "append after a kill": Scenario(
+        _twelve,
+        _after_a_killed_append(range(12, 15), lambda _, __, store: add(store, [15])),
+        [TWELVE, rows(range(15)), rows(range(16))],
+    ),
+    "empty write after a kill": Scenario(
+        _twelve, _after_a_killed_append([12], _write_nothing), [TWELVE, rows(range(13))]
+    ),
+    "rollback after a kill": Scenario(
+        _twelve, _after_a_killed_append([12], _roll_back), [TWELVE, rows(range(13))], confirms=False
+    ),
+}
+
+
+@contextlib.contextmanager
+def handle_on(path):
+    """A handle for writing, or None if there is no store."""
+    with ImageStore.open(path, "a") if (path / "imagestore.json").exists() else contextlib.nullcontext() as store:
+        yield store
+
+
+def act_until_killed(name, options, path, moment):
+    """What a child process runs. Nothing is cleaned up: this is SIGKILL, or TerminateProcess."""
+
+    def kill(operation):
+        if len(done) == moment:
+            psutil.Process().kill()
+
+    with small_files(), handle_on(path) as store, watching(path.parent, kill) as done:
+        SCENARIOS[name].act(path, options, store)
+
+
+def manifest_of(path):
+    return json.loads((path / "imagestore.json").read_bytes())
+
+
+def _stock_arrays(path):
+    """Each array that zarr or h5py finds at `path`."""
+    for metadata in path.glob("*/zarr.json"):
+        import zarr
+
+        yield metadata.parent.name, zarr.open_array(metadata.parent, mode="r")[:]
+    if (path / "zarr.json").exists():
+        assert json.loads((path / "zarr.json").read_bytes())["node_type"] == "group"
+    if (path / "store.h5").exists():
+        import h5py
+
+        with h5py.File(path / "store.h5") as file:
+            yield from [(name, dataset[:]) for name, dataset in file.items()]
+
+
+def check_stock(path, store, *, whole=False, may_be_hidden=False):
+    """The stock library shows committed rows and no others: all of them if `whole`, or else the first so many."""
+    arrays, fields = dict(_stock_arrays(path)), manifest_of(path)["fields"]
+    assert may_be_hidden or "image" in arrays
+    for name, array in arrays.items():
+        assert name in fields
+        committed = sum(segment["rows"] for segment in fields[name]["segments"])
+        assert len(array) == committed if whole else len(array) <= committed
+        ids = store.ids[store.rows(store.ids) < len(array)]
+        if len(ids):
+            assert np.array_equal(array[store.rows(ids)], pixels(ids) if name == "image" else ~pixels(ids))
+
+
+def check_no_leftovers(path):
+    latest = manifest_of(path)
+    generations = range(latest["oldest_generation"], latest["generation"])
+    history = [f"index/{latest['uuid'][:8]}-{generation}.json" for generation in generations]
+    sizes = dict.fromkeys(["imagestore.json", *history])
+    for manifest in [*(json.loads((path / name).read_bytes()) for name in history), latest]:
+        parts = manifest["index"]["parts"] + latest["sources"]["parts"]
+        sizes |= {f"index/{part['name']}": part["size"] for part in parts}
+    for name, field in latest["fields"].items():
+        sizes |= {f"{name}/{segment['name']}": segment["size"] for segment in field["segments"]}
+    files = {file.relative_to(path).as_posix(): file for file in path.rglob("*") if file.is_file()}
+    derived = r"store\.h5" if latest["backend"] == "hdf5" else rf"(({'|'.join(latest['fields'])})/)?zarr\.json"
+    assert {name for name in files if not re.fullmatch(rf"{derived}|\w+\.lock", name)} == sizes.keys()
+    assert all(size in (None, files[name].stat().st_size) for name, size in sizes.items())
+
+
+def check_recovery(path, scenario, options, allowed):
+    """With no repair, the store is in one of the `allowed` states; and the next write works and tidies up."""
+    state = None
+    if (path / "imagestore.json").exists():
+        with ImageStore.open(path) as store:
+            state = contents(store)
+            store.verify()
+            check_stock(path, store, may_be_hidden=scenario.hides_store)
+    assert state in allowed
+    if scenario.resumes:
+        scenario.act(path, options, None)
+    elif state is None:
+        _empty(path, options)
+    with ImageStore.open(path, "a") as store:
+        ids = [EXTRA]
+        fields = {"mask": ~pixels(ids)} if "mask" in manifest_of(path)["fields"] else None
+        store.append(pixels(ids), ids, columns=None if scenario.resumes else {"label": ids}, fields=fields)
+        assert contents(store) == (scenario.states[-1] if scenario.resumes else state or {}) | rows(ids)
+        check_stock(path, store, whole=True)
+    check_no_leftovers(path)
+    return state
