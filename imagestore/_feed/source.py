@@ -20,6 +20,7 @@ from imagestore._layout import MAIN_FIELD
 from imagestore._read.plan import Places
 from imagestore._region import AnyRegion, Boxes, Region, box_count, part_of, resolve
 from imagestore._selection import Selection
+from imagestore._tracebacks import releasing
 
 Batch: TypeAlias = dict[str, Any]
 
@@ -118,6 +119,7 @@ class Source:
             total += math.prod(size) * max(stored.pixel_bytes, output.channels * output.dtype.itemsize)
         return total
 
+    @releasing
     def read(self, chance: Chance, samples: Ints) -> Batch:
         """These samples as one batch, in memory of its own."""
         selection = self.require_open()

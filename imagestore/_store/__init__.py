@@ -22,6 +22,7 @@ from imagestore._store.looking import Looking
 from imagestore._store.reading import Reading
 from imagestore._store.training import Training
 from imagestore._store.writing import Writing
+from imagestore._tracebacks import releasing_methods
 from imagestore._write import writer
 
 
@@ -57,6 +58,7 @@ def _refuse_part_of_store(file: Path) -> None:
                 raise BadValueError(f"{file} is one file of a store. Open its folder: ImageStore.open({str(root)!r}).")
 
 
+@releasing_methods
 class ImageStore(Reading, Writing, Looking, Training, Curating):
     """A folder of images with an index table, or a view of one. Images go by id, never by position.
 

@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from imagestore._tracebacks import releasing
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -33,9 +35,11 @@ class _Block(Generic[T]):
         self.steps = steps
         self._manager: contextlib.AbstractContextManager[T] = contextlib.contextmanager(lambda: steps)()
 
+    @releasing
     def __enter__(self) -> T:
         return self._manager.__enter__()
 
+    @releasing
     def leave(self, *error: Any) -> bool | None:
         swallowed = self._manager.__exit__(*error)
         self.watch = None

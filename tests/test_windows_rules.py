@@ -1,0 +1,310 @@
+"""Windows cannot delete, replace or shrink a file that is open or mapped. These tests run on every system.
+
+Linux allows all that, so there they look at what the process holds.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow.compute as pc
+import pytest
+from click.testing import CliRunner
+
+import imagestore
+from imagestore import ImageStore, ImageStoreError, RandomCrop
+from imagestore._cli import commands
+from tests.kinds import assert_same, random_images, stock_array
+
+BOX = np.s_[:5, :5]
+IMAGES = random_images(40)
+NAMES = [f"image-{number}" for number in range(40)]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(imagestore.__file__).parents[1])}
+
+
+@pytest.fixture(autouse=True)
+def _without_the_garbage_collector():
+    """Files must be let go at once, not when a reference cycle happens to be collected."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def held_files(folder):
+    """The files in a folder that this process has mapped or open, where the system is lenient and can tell."""
+    if sys.platform != "linux":
+        return set()
+    process = psutil.Process()
+    return {file.path for file in (*process.memory_maps(), *process.open_files()) if str(folder) in file.path}
+
+
+def delete(folder):
+    assert not held_files(folder)
+    shutil.rmtree(folder)
+
+
+def filled(path, **options):
+    """A store in two index parts, opened afresh so that those are mapped."""
+    with ImageStore.create(path, **options) as store:
+        for rows in (slice(0, 37), slice(37, 40)):
+            columns = {"label": np.arange(40)[rows], "name": NAMES[rows], "box": np.ones((40, 4))[rows]}
+            store.append(IMAGES[rows], NAMES[rows], columns=columns, fields={"mask": IMAGES[rows] > 9})
+    return ImageStore.open(path, "a")
+
+
+def files_in(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS neither forbids it nor lists a process's maps")
+def test_an_open_store_is_seen_to_hold_its_files(tmp_path):
+    with filled(tmp_path / "store") as store:
+        store.crop(NAMES, BOX)
+        with pytest.raises((AssertionError, PermissionError)):
+            delete(tmp_path / "store")
+
+
+def test_the_folder_can_be_deleted_while_results_are_held(kind, tmp_path):
+    store = filled(tmp_path / "store", **kind.options())
+    crops, one, whole = store.crop(NAMES, BOX), store[NAMES[3]], store.read(NAMES)
+    ids, labels, boxes, index = store.ids, store.column("label"), store.column("box"), store.index
+    views = [store.select(NAMES[:5]), store.where(pc.field("label") > 3), store.field("mask"), *store.split([0.5, 0.5])]
+    iterators = [iter(store), iter(views[0]), iter(store.batches(4, RandomCrop(5, 5), columns=["name"]))]
+    held = [*map(next, iterators), *(view.crop(view.ids, BOX) for view in views), views[1].index]
+    held += [store.rows(NAMES), store.sizes(NAMES), store.stats(), store.duplicates(), store.show(NAMES[:2])]
+    store.verify()
+    store.close()
+    delete(tmp_path / "store")
+    assert_same([*crops, one, *whole], [*IMAGES[:, :5, :5], IMAGES[3], *IMAGES])
+    assert ids.tolist() == index["name"].to_pylist() == NAMES
+    assert labels.tolist() == list(range(40)) and boxes.sum() == 160
+
+
+def test_snapshots_that_a_handle_has_left_behind_are_let_go(backend, tmp_path):
+    store, views = filled(tmp_path / "store", backend=backend), []
+    for edit in (
+        lambda: store.append(IMAGES[:9], list("abcdefghi"), fields={"mask": IMAGES[:9] > 9}),
+        lambda: store.update(["a"], {"label": 1}),
+        lambda: store.delete(["b"]),
+        store.prune,
+        store.refresh,
+    ):
+        views.append(store.select(NAMES))
+        views[-1].crop(NAMES, BOX)
+        edit()
+    with pickle.loads(pickle.dumps(store.select(NAMES))) as unpickled, store.copy(tmp_path / "copy") as copy:
+        assert_same(unpickled.field("mask").crop(NAMES, BOX), copy.field("mask").crop(NAMES, BOX))
+    store.close()
+    delete(tmp_path / "store")
+    delete(tmp_path / "copy")
+
+
+def interrupt(*arguments, **options):
+    del arguments, options  # what this frame holds is not the library's doing
+    raise KeyboardInterrupt
+
+
+def in_a_transaction(store, tmp_path):
+    with store.transaction():
+        store.delete(NAMES[:1])
+        raise KeyError("the user's own")
+
+
+def with_a_failed_commit(store, tmp_path):
+    with pytest.MonkeyPatch.context() as patch, store.transaction():
+        store.delete(NAMES[:1])
+        patch.setattr("imagestore._write.writer._commit", interrupt)
+
+
+def with_an_interrupted_crop(store, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("imagestore._read.prefetch.gather", interrupt)
+        store.crop(NAMES, BOX)
+
+
+FAILURES = {
+    "unknown id": lambda store, _: store.crop(["nobody"], BOX),
+    "outside": lambda store, _: store.field("mask").crop(NAMES, np.s_[:99, :99]),
+    "bad out": lambda store, _: store.crop(NAMES[0], BOX, out=np.empty(3)),
+    "unknown column": lambda store, _: store.column("nothing"),
+    "bad filter": lambda store, _: store.where(pc.field("nothing") > 1),
+    "bad mask": lambda store, _: store.select(NAMES).where([True]),
+    "bad split": lambda store, _: store.split([0.5, 0.5], by="box"),
+    "bad feed": lambda store, _: store.batches(4, columns=["nothing"]),
+    "failing feed": lambda store, _: list(store.batches(4, np.s_[:99, :99])),
+    "bad sheet": lambda store, _: store.show(["nobody"]),
+    "repeated id": lambda store, _: store.append(IMAGES[:1], NAMES[:1], fields={"mask": IMAGES[:1] > 9}),
+    "bad update": lambda store, _: store.update(NAMES[:1], {"label": "text"}),
+    "bad delete": lambda store, _: store.delete(["nobody"]),
+    "interrupted map": lambda store, folder: store.map(interrupt, folder / "copy"),
+    "in a transaction": in_a_transaction,
+    "failed commit": with_a_failed_commit,
+    "interrupted crop": with_an_interrupted_crop,
+}
+
+
+@pytest.mark.parametrize("fail", FAILURES.values(), ids=FAILURES)
+def test_a_caught_exception_holds_no_file(fail, tmp_path):
+    # A notebook keeps the last exception, and with it every frame that it passed through.
+    with filled(tmp_path / "store") as store:
+        store.crop(NAMES, BOX)
+        with pytest.raises((ImageStoreError, KeyError, KeyboardInterrupt)) as caught:
+            fail(store, tmp_path)
+        store.append(IMAGES[:1], ["later"], fields={"mask": IMAGES[:1] > 9})
+    delete(tmp_path / "store")
+    assert caught.value.__traceback__
+
+
+@pytest.mark.parametrize("pattern", ["index/*", "image/c.*"])
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[::-1]], ids=["short", "changed"])
+def test_a_damaged_store_can_be_deleted_while_its_errors_are_held(pattern, damage, tmp_path):
+    filled(tmp_path / "store").close()
+    for path in (tmp_path / "store").glob(pattern):
+        path.write_bytes(damage(path.read_bytes()))
+    errors = []
+    for use in (lambda store: store.read(NAMES), lambda store: store.verify()):
+        with pytest.raises(imagestore.DamagedStoreError) as caught, ImageStore.open(tmp_path / "store") as store:
+            use(store)
+        errors.append(caught.value)
+    delete(tmp_path / "store")
+
+
+def test_a_store_can_be_overwritten_while_an_old_handle_lives(backend, tmp_path):
+    """That is what running a notebook's cell again does."""
+    path, new = tmp_path / "store", random_images(7, seed=1)
+    old = filled(path, backend=backend)
+    crops = old.crop(NAMES, BOX), old.field("mask").crop(NAMES, BOX)
+    with ImageStore.create(path, backend=backend, overwrite=True) as store:
+        store.append(new[:6])
+        with pytest.raises(ImageStoreError, match="open it again"):
+            old.crop(NAMES, BOX)
+        old.close()
+        store.append(new[6:])
+        assert_same(store.read(store.ids), new)
+        store.verify()
+        parts = len(store._selection.index.parts)
+    assert_same(stock_array(path), new)
+    assert_same(crops[0], IMAGES[:, :5, :5])
+    assert len(list(path.glob("index/*"))) == parts and not (path / "mask").exists()
+    delete(path)
+
+
+READER = """
+import sys, zlib
+from imagestore import ImageStore
+with ImageStore.open(sys.argv[1]) as store:
+    for _ in sys.stdin:
+        print(zlib.crc32(store.read(store.ids)), store.column("label").sum(), flush=True)
+"""
+
+
+@contextlib.contextmanager
+def reader_elsewhere(path):
+    """Another process with the whole store mapped. Yields a function that asks it what it sees."""
+    command = [sys.executable, "-c", READER, str(path)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT) as child:
+
+        def ask():
+            print(file=child.stdin, flush=True)
+            return child.stdout.readline()
+
+        yield ask
+    assert child.returncode == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "hdf5"}, {"compression": "zstd"}], ids=["zarr", "hdf5", "zstd"])
+def test_every_write_works_while_another_process_has_the_files_mapped(options, tmp_path):
+    path, more = tmp_path / "store", random_images(3000, seed=1)
+    with filled(path, **options) as store:
+
+        def append(rows):
+            store.append(more[rows], list(map(str, range(3000)[rows])), fields={"mask": more[rows] > 9})
+
+        with reader_elsewhere(path) as ask:
+            seen, mapped = ask(), files_in(path / "index")
+            with contextlib.suppress(KeyError), store.transaction():  # the files grow, and cannot shrink back
+                append(slice(None))
+                raise KeyError
+            for rows in (*(slice(row, row + 1) for row in range(10)), slice(10, None)):
+                append(rows)
+            store.update(NAMES, {"label": 0})
+            store.delete(NAMES)
+            store.prune()
+            assert ask() == seen != ""
+        store.update(["0"], {"label": 1})
+        store.prune()
+        assert not set(mapped) & set(files_in(path / "index"))
+        assert_same(store.read(store.ids), more)
+        store.verify()
+    assert_same(stock_array(path)[40:], more)
+    delete(path)
+
+
+def test_overwriting_a_store_that_another_process_has_mapped(backend, tmp_path):
+    path, new = tmp_path / "store", random_images(7, seed=1)
+    filled(path, backend=backend).close()
+    with reader_elsewhere(path) as ask:
+        seen = ask()
+        # Zarr fixes a shard's name, and Windows keeps the mapped file under it.
+        blocked = (sys.platform, backend) == ("win32", "zarr")
+        refusal = pytest.raises(ImageStoreError, match="close other programs") if blocked else contextlib.nullcontext()
+        with ImageStore.create(path, backend=backend, overwrite=True) as store, refusal:
+            store.append(new)
+        assert ask() == seen != ""
+    with ImageStore.open(path, "a") as store:
+        if blocked:
+            store.append(new)
+        assert_same(store.read(store.ids), new)
+    delete(path)
+
+
+def command(*arguments, status=0):
+    """What a command prints on a console that has only Western European letters."""
+    environment = ENVIRONMENT | {"PYTHONIOENCODING": "cp1252", "PYTHONUTF8": "0"}
+    arguments = [sys.executable, "-m", "imagestore", *map(str, arguments)]
+    result = subprocess.run(arguments, capture_output=True, env=environment, check=False)
+    text = (result.stdout + result.stderr).decode("cp1252")
+    assert result.returncode == status and "Traceback" not in text, text
+    return text
+
+
+AWKWARD = "my photos (é, ñ) 写真 🙂 100% [v2] #1"
+
+
+def test_paths_with_spaces_and_any_letters(backend, tmp_path):
+    path = tmp_path / AWKWARD / f"{AWKWARD}.store"
+    with filled(path, backend=backend) as store:
+        assert_same(store.read(NAMES), IMAGES)
+        store.verify()
+    with ImageStore.open(str(path), mmap=False) as store:
+        assert_same(store.read(NAMES), IMAGES)
+    assert_same(stock_array(path), IMAGES)
+    path.rename(tmp_path / "moved")
+    with ImageStore.open(tmp_path / "moved") as store:
+        assert_same(store.read(NAMES), IMAGES)
+
+
+def test_commands_on_a_cp1252_console(tmp_path):
+    folder = tmp_path / AWKWARD
+    folder.mkdir()
+    (folder / "源.pkl").write_bytes(pickle.dumps({"猫": IMAGES[0], "é": IMAGES[1]}))
+    store = folder / "店.zarr"
+    command("migrate", folder / "源.pkl", store, "--ids", "keys")
+    assert r"(é, ñ) \u5199\u771f" in command("info", store)
+    command("verify", store, "--against", folder / "源.pkl")
+    command("export", store, folder / "出", "--ids", "猫")
+    assert r"Error: The id '\u72ac' is not in" in command("export", store, folder / "出.h5", "--ids", "犬", status=1)
+    assert (folder / "出" / "猫.png").is_file()
+    delete(folder)
+
+
+def test_all_help_fits_a_cp1252_console():
+    for name in commands.commands:
+        assert CliRunner().invoke(commands, [name, "--help"]).output.isascii()
