@@ -1,5 +1,7 @@
 """Writing a store or a view as a new store, whole, cropped or transformed."""
 
+import contextlib
+import os
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from imagestore._arrays import Ints
-from imagestore._errors import BadTypeError, BadValueError
-from imagestore._folder import LocalFolder
+from imagestore._errors import BadTypeError, BadValueError, DamagedStoreError, PathNotFoundError
+from imagestore._folder import Folder, LocalFolder
 from imagestore._index.table import Index
 from imagestore._layout import MAIN_FIELD, Field
 from imagestore._manifest import FieldEntry
 from imagestore._progress import progress
 from imagestore._region import AnyRegion, box_count, part_of
+from imagestore._remote.url import is_url
 from imagestore._selection import Selection
 from imagestore._snapshot import read_manifest
 from imagestore._verify import read_checked
@@ -32,6 +35,7 @@ def copy(
     options: Mapping[str, Any],
     region: AnyRegion | None = None,
     transform: Callable[[Any], Any] | None = None,
+    after_step: Callable[[Transaction], None] = lambda _: None,
 ) -> None:
     """Write `source` to `dest` in one commit. `options` are those of `ImageStore.create`."""
     _check(source, dest, options, region)
@@ -54,7 +58,7 @@ def copy(
         with writer.Writer(folder, writer.TIMEOUT).transaction(read_manifest(folder).uuid, [], lambda _: None) as out:
             # What the transform makes of one batch of mixed sizes says nothing about the next.
             any_size = transform is not None and image.shape is None and len(source) and not source.reader.layout.size
-            _write(out, sources, region, transform, any_size=bool(any_size))
+            _write(out, sources, region, transform, after_step, any_size=bool(any_size))
             if source.positions is None and source.field == MAIN_FIELD and not (region or transform):
                 _carry_migration(out, source)
     except BaseException:
@@ -66,11 +70,22 @@ def copy(
 def _check(source: Selection, dest: Path, options: Mapping[str, Any], region: AnyRegion | None) -> None:
     if unknown := options.keys() - _OPTIONS:
         raise BadTypeError(f"{unknown.pop()!r} is not an option of a new store. Those are {', '.join(_OPTIONS)}.")
-    here = Path(source.snapshot.folder.where())
-    if dest.exists() and here.exists() and dest.samefile(here):
-        raise BadValueError(f"{dest} cannot be copied onto itself. Copy it elsewhere, then delete the original.")
+    if dest.exists():
+        refuse_own_source(source, LocalFolder(dest))
     if region is not None and box_count(region) not in (None, len(source)):
         raise BadValueError(f"The region has {box_count(region)} boxes for {len(source)} ids. Give one for each.")
+
+
+def refuse_own_source(source: Selection, dest: Folder) -> None:
+    """Refuse a `dest` that exists if overwriting it would destroy the source."""
+    here, there, same = source.snapshot.folder.where(), dest.where(), False
+    if is_url(here):  # a server may show any folder under any name
+        with contextlib.suppress(DamagedStoreError, PathNotFoundError):
+            same = read_manifest(dest).uuid == source.snapshot.manifest.uuid
+    else:
+        same = os.path.exists(here) and os.path.exists(there) and os.path.samefile(here, there)
+    if same:
+        raise BadValueError(f"{there} cannot be copied onto itself. Copy it elsewhere, then delete the original.")
 
 
 def _inherited(entry: FieldEntry, backend: str, *, cropped: bool) -> dict[str, Any]:
@@ -88,6 +103,7 @@ def _write(
     sources: dict[str, Selection],
     region: AnyRegion | None,
     transform: Callable[[Any], Any] | None,
+    after_step: Callable[[Transaction], None],
     *,
     any_size: bool,
 ) -> None:
@@ -110,6 +126,7 @@ def _write(
             if any_size and not all(fits(np.shape(image), out.fields[MAIN_FIELD].shape) for image in images):
                 out.allow_any_size(MAIN_FIELD)
             out.append(images, table["id"], columns=table.drop_columns("id"), fields=fields, layout=layout)
+            after_step(out)
             done += len(positions)
             bar.update(len(positions))
 

@@ -1,0 +1,131 @@
+"""Writing a new store to object storage: segment by segment from a temporary folder, and the manifest last."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from imagestore import _copy, _files
+from imagestore._backends import hdf5, zarr
+from imagestore._errors import ImageStoreError, PathExistsError, PathNotFoundError, ReadOnlyError
+from imagestore._manifest import INDEX_FOLDER, INDEX_NAME, MANIFEST, SEGMENT_NAME
+from imagestore._progress import progress
+from imagestore._region import AnyRegion
+from imagestore._remote.failures import RemoteError
+from imagestore._remote.folder import RemoteFolder
+from imagestore._selection import Selection
+from imagestore._write.transaction import Transaction
+
+CLAIM = "upload.lock"  # there while an upload runs, and after one was killed
+
+
+def upload(
+    source: Selection,
+    dest: RemoteFolder,
+    options: Mapping[str, Any],
+    region: AnyRegion | None = None,
+    transform: Callable[[Any], Any] | None = None,
+) -> None:
+    """`_copy.copy` to a URL. It needs local room for the index, and for one segment of each field."""
+    if dest.url.is_http:
+        raise ReadOnlyError(f"{dest.where()} can only be read. Copy to object storage, or to the server's folder.")
+    job = _Upload(dest, overwrite=options.get("overwrite", False))
+    if MANIFEST in job.old:
+        _copy.refuse_own_source(source, dest)
+    with tempfile.TemporaryDirectory(prefix="imagestore-", ignore_cleanup_errors=True) as scratch:
+        root = Path(scratch).resolve() / f"store{PurePosixPath(dest.url.path).suffix[:8]}"
+        try:
+            _copy.copy(source, root, options, region, transform, after_step=job.send_full_segments)
+            job.send_the_rest(root)
+        except BaseException:
+            with contextlib.suppress(ImageStoreError):
+                job.take_back()
+            raise
+    job.finish()
+
+
+class _Upload:
+    """The objects that were at a URL, and those that have been sent there."""
+
+    def __init__(self, dest: RemoteFolder, *, overwrite: bool) -> None:
+        self.dest, self.call = dest, dest.client.call
+        self.old: set[str] = set(self.call("find", "", detail=True))
+        self.sent: list[str] = []
+        self._claimed = self._old_store_broken = False
+        if self.old and not self.old & {MANIFEST, CLAIM}:
+            raise PathExistsError(f"{dest.where()} exists and is not a store, so it is left alone. Choose a new URL.")
+        if self.old and not overwrite:
+            what = "already a store" if MANIFEST in self.old else "an upload that is running, or was killed,"
+            raise PathExistsError(f"There is {what} at {dest.where()}. Replace it with overwrite=True.")
+
+    def send_full_segments(self, transaction: Transaction) -> None:
+        """Move each field's segments to the server, all but the one that is still being written."""
+        sent, fields = set(self.sent), transaction.fields.items()
+        names = [f"{name}/{segment.name}" for name, field in fields for segment in field.segments[:-1]]
+        for name in (name for name in names if name not in sent):
+            transaction.staging.sync()  # closes the file
+            self._send(transaction.folder.root, name)
+            _files.remove(transaction.folder.root / name)
+
+    def send_the_rest(self, root: Path) -> None:
+        """Send a committed store's files. Metadata follows what it lists, for stock libraries too."""
+        sizes = {path.relative_to(root).as_posix(): path.stat().st_size for path in root.rglob("*") if path.is_file()}
+        sizes.pop(_files.LOCK, None)
+        with progress("Uploading", sum(sizes.values()), "B") as bar:
+            for name in sorted(sizes, key=lambda name: (name == MANIFEST, "/" not in name, name.endswith(".json"))):
+                self._send(root, name)
+                bar.update(sizes[name])
+
+    def _send(self, root: Path, name: str) -> None:
+        if not self._claimed:
+            self._claim()
+        if name in self.old and MANIFEST in self.old:  # Zarr's names are fixed, so two stores cannot lie side by side
+            self._old_store_broken = True
+            self._remove(MANIFEST)
+            self.old.remove(MANIFEST)
+        self.sent.append(name)
+        self.call("put_file", name, local=str(root / name))
+
+    def _claim(self) -> None:
+        """Keep out a second upload that also found the URL vacant, where the server can."""
+        try:
+            self.call("pipe_file", CLAIM, data=b"", mode="overwrite" if CLAIM in self.old else "create")
+        except FileNotFoundError:
+            raise PathNotFoundError(f"The bucket of {self.dest.where()} does not exist. Make it first.") from None
+        except RemoteError:
+            self.call("pipe_file", CLAIM, data=b"")
+        self._claimed = True
+        if MANIFEST not in self.old and self.call("exists", MANIFEST):
+            raise PathExistsError(f"Another upload has just put a store at {self.dest.where()}. Choose a new URL.")
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.call("rm_file", name)
+
+    def take_back(self) -> None:
+        """Delete what was sent, so that the same call can be made again."""
+        for name in reversed(self.sent):
+            self._remove(name)
+        # The claim is what marks the remains of an earlier store or upload as ours to replace.
+        if self._claimed and not self._old_store_broken and CLAIM not in self.old:
+            self._remove(CLAIM)
+
+    def finish(self) -> None:
+        """Delete the files of the store that was replaced. Other people's files are never among them."""
+        stale = sorted(self.old.difference(self.sent))
+        arrays = [name for name in stale if name.endswith(f"/{zarr.METADATA}")]
+        theirs = {name.partition("/")[0] for name in arrays if not zarr.is_ours(self.dest.read(name))}
+        for name in stale:
+            if _is_ours(name) and name.partition("/")[0] not in theirs:
+                self._remove(name)
+        self._remove(CLAIM)
+
+
+def _is_ours(name: str) -> bool:
+    folder, _, file = name.rpartition("/")
+    if not folder:
+        return file in (zarr.METADATA, hdf5.JOINED, _files.LOCK)
+    pattern = INDEX_NAME if folder == INDEX_FOLDER else f"{SEGMENT_NAME}|{re.escape(zarr.METADATA)}"
+    return "/" not in folder and bool(re.fullmatch(pattern, file))
