@@ -1,5 +1,6 @@
 """The kernel and the NumPy gather against plain slicing, and the prefetcher's switch."""
 
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -120,3 +121,14 @@ def test_hints_follow_the_disk(new_store, tmp_path, monkeypatch, disk, either_ga
             assert {disk.hints(crop) for _ in range(18)} == {600}
             assert disk.hints(lambda: store.read(store.ids)) == 0  # a scan
             disk.busy = False
+
+
+def test_a_scan_survives_the_store_being_moved(new_store, tmp_path):
+    images = random_images(40, (300, 300))
+    new_store().append(images)
+    with ImageStore.open(tmp_path / "store") as store:
+        assert_same(store.read(store.ids), images)
+        assert_same(store.read(store.ids[::-1]), images[::-1])
+        if os.name != "nt":  # which may not rename a folder of mapped files
+            (tmp_path / "store").rename(tmp_path / "moved")
+            assert_same(store.read(store.ids), images)

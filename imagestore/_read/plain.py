@@ -28,7 +28,16 @@ class PlainSegments:
         for step in stretches(copies.spans() + _GAP_BETWEEN_COPIES, _BYTES_A_READ):
             some = copies.take(step)
             ranges = coalesce(some, _GAP_BETWEEN_COPIES)
-            buffer = np.empty(ranges.length.sum(), np.uint8)
-            self.folder.read_segments(self.names, self.segments, ranges.source, ranges.offset, ranges.length, buffer)
             shift = np.cumsum(ranges.length) - ranges.length - ranges.offset
-            gather(out, [buffer], some._replace(source=0, offset=some.offset + shift[ranges.of_copy]))
+            some, size = some._replace(source=0, offset=some.offset + shift[ranges.of_copy]), ranges.length.sum()
+            in_place = _lie_as_read(some, size)
+            buffer = out[np.min(some.dest) :][:size] if in_place else np.empty(size, np.uint8)
+            self.folder.read_segments(self.names, self.segments, ranges.source, ranges.offset, ranges.length, buffer)
+            if not in_place:
+                gather(out, [buffer], some)
+
+
+def _lie_as_read(copies: Copies, size: int) -> bool:
+    """Whether the copies would move the whole buffer unchanged, as they do for whole images in order."""
+    solid = np.all(copies.stride == copies.width) and np.all(copies.dest_stride == copies.width)
+    return bool(solid and copies.spans().sum() == size and np.ptp(copies.dest - copies.offset) == 0)

@@ -9,12 +9,15 @@ import numpy as np
 
 from imagestore import _memory
 from imagestore._arrays import Array, Bytes, Ints, divide_up, spread, stretches
+from imagestore._errors import ImageStoreError
 from imagestore._read.gather import Copies, Sources, gather
+from imagestore._read.plain import PlainSegments
 from imagestore._read.ranges import coalesce, without_long_gaps
 
 _HINTED_AHEAD = 32 << 20  # with more, a small cache evicts pages before they are used
 _LONGEST_HINT = 128 << 10  # Linux silently cuts a hint to the size of one disk request
 _LONGEST_GAP = 16 << 10  # reading this much in between is cheaper than another request
+_LONG_RANGE = 2 << 20  # from here on a plain read is twice as fast as page faults, hinted or not
 _CALM_AFTER = 256  # copies that did without the disk
 _PROBE = 16  # copies that try the water before a large batch goes in unhinted
 _MISS_IN_HINTS = 100  # waiting for the disk once costs about this many hints
@@ -36,8 +39,8 @@ class Prefetcher:
     def _note(self, copies: int, from_disk: bool) -> None:
         self._calm_copies = 0 if from_disk else self._calm_copies + copies
 
-    def gather(self, out: Bytes, sources: Sources, addresses: Ints, copies: Copies) -> None:
-        """Run the copies. `addresses` says where each source is mapped."""
+    def gather(self, out: Bytes, sources: Sources, addresses: Ints, copies: Copies, plain: PlainSegments) -> None:
+        """Run the copies. `addresses` says where each source is mapped, and `plain` reads the same files."""
         if not self._hinting and len(copies.offset) > 32 * _PROBE:
             self._unhinted(out, sources, copies.take(slice(_PROBE)))
             copies = copies.take(slice(_PROBE, None))
@@ -46,7 +49,7 @@ class Prefetcher:
             return
         for step in stretches(copies.spans() + _memory.PAGE, _HINTED_AHEAD):
             if self._hinting:
-                self._hinted(out, sources, addresses, copies.take(step))
+                self._hinted(out, sources, addresses, copies.take(step), plain)
             else:
                 self._unhinted(out, sources, copies.take(step))
 
@@ -67,31 +70,35 @@ class Prefetcher:
         else:
             self._note(count, _was_slow(started, _touched(copies)))
 
-    def _hinted(self, out: Bytes, sources: Sources, addresses: Ints, copies: Copies) -> None:
+    def _hinted(self, out: Bytes, sources: Sources, addresses: Ints, copies: Copies, plain: PlainSegments) -> None:
         count, before = len(copies.offset), _memory.disk_use()
         if not before:
             # A hint hides the wait, so only a copy that goes without one can show whether hints are needed.
             first_byte, started = copies.take(slice(1))._replace(rows=1, width=1), time.perf_counter()
             gather(out, sources, first_byte)
             self._note(min(count, _CALM_AFTER // 16), _was_slow(started, 0))
-        scanning = not self._hint(addresses, copies)
-        gather(out, sources, copies, threaded=not scanning)  # a second thread would confuse read-ahead
+        ranges = coalesce(without_long_gaps(copies, _LONGEST_GAP), _memory.PAGE)
+        starts = addresses[ranges.source] + ranges.offset
+        scanning = len(starts) == 1 and 0 <= starts[0] - self._last_end <= _memory.PAGE
+        self._last_end = int(starts[-1] + ranges.length[-1])
+        if ranges.length.sum() >= _LONG_RANGE * len(starts):
+            try:
+                plain.gather(out, copies)
+            except ImageStoreError:  # the file has lost its name, which its mapping does not need
+                gather(out, sources, copies)
+        elif scanning:  # the system's read-ahead serves this best, and a second thread would confuse it
+            gather(out, sources, copies, threaded=False)
+        else:
+            _hint(starts, ranges.length)
+            gather(out, sources, copies)
         if before and (after := _memory.disk_use()):
             self._note(count, (after.bytes_read - before.bytes_read) * _MISS_IN_HINTS > _touched(copies))
 
-    def _hint(self, addresses: Ints, copies: Copies) -> bool:
-        """Hint what the copies touch, unless they are a scan, which the system's read-ahead serves better."""
-        ranges = coalesce(without_long_gaps(copies, _LONGEST_GAP), _memory.PAGE)
-        starts = addresses[ranges.source] + ranges.offset
-        follows = 0 <= starts[0] - self._last_end <= _memory.PAGE
-        self._last_end = int(starts[-1] + ranges.length[-1])
-        one_run = ranges.source[-1] - ranges.source[0] == len(starts) - 1 and len(starts) <= 2
-        if one_run and (follows or ranges.length.sum() >= _HINTED_AHEAD // 8):
-            return False
-        owner, piece = spread(divide_up(ranges.length, _LONGEST_HINT))
-        done = piece * _LONGEST_HINT
-        _memory.will_need(starts[owner] + done, np.minimum(ranges.length[owner] - done, _LONGEST_HINT))
-        return True
+
+def _hint(addresses: Ints, lengths: Ints) -> None:
+    owner, piece = spread(divide_up(lengths, _LONGEST_HINT))
+    done = piece * _LONGEST_HINT
+    _memory.will_need(addresses[owner] + done, np.minimum(lengths[owner] - done, _LONGEST_HINT))
 
 
 def _touched(copies: Copies) -> int:

@@ -6,6 +6,7 @@ from imagestore._arrays import Bytes, Ints
 from imagestore._folder import Folder, check_segment, read_range
 from imagestore._manifest import Segment
 from imagestore._read.gather import Copies
+from imagestore._read.plain import PlainSegments
 from imagestore._read.prefetch import Prefetcher
 
 MOST_MAPPED = 8192  # Linux allows a process 65,530 mappings in all
@@ -32,7 +33,7 @@ class MappedSegments:
 
     def __init__(self, folder: Folder, names: list[str], segments: tuple[Segment, ...]) -> None:
         self.folder, self.names, self.segments = folder, names, segments
-        self.prefetcher = Prefetcher()
+        self.prefetcher, self._plain = Prefetcher(), PlainSegments(folder, names, segments)
         self.release()
 
     def release(self) -> None:
@@ -90,4 +91,4 @@ class MappedSegments:
             source: Ints = copies.source
             for number in np.unique(source[maps.addresses[source] == 0]):
                 self._map(maps, number)
-        self.prefetcher.gather(out, maps.views, maps.addresses, copies)
+        self.prefetcher.gather(out, maps.views, maps.addresses, copies, self._plain)
