@@ -57,11 +57,6 @@ class Folder(Protocol):
         """
 
 
-def read_range(folder: Folder, name: str, offset: int, length: int) -> bytes:
-    """One range of one file."""
-    return folder.read_range(name, offset, length)
-
-
 def check_segment(where: str, segment: Segment, size: int, stamp: bytes) -> None:
     """Refuse a file that is not the one committed: its bytes would pass for pixels, or crash a reader."""
     if size < segment.size:

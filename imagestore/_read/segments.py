@@ -3,7 +3,7 @@
 import numpy as np
 
 from imagestore._arrays import Bytes, Ints
-from imagestore._folder import Folder, check_segment, read_range
+from imagestore._folder import Folder, check_segment
 from imagestore._manifest import Segment
 from imagestore._read.gather import Copies
 from imagestore._read.plain import PlainSegments
@@ -15,7 +15,7 @@ MOST_MAPPED = 8192  # Linux allows a process 65,530 mappings in all
 def check_file(folder: Folder, name: str, segment: Segment) -> None:
     """`check_segment` with plain reads."""
     size = folder.size(name)
-    stamp = read_range(folder, name, segment.stamp_offset, len(segment.stamp) // 2) if size >= segment.size else b""
+    stamp = folder.read_range(name, segment.stamp_offset, len(segment.stamp) // 2) if size >= segment.size else b""
     check_segment(folder.where(name), segment, size, stamp)
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from imagestore._remote.failures import ReplyError
 from imagestore._remote.url import Url
 
-AT_ONCE = 64
+AT_ONCE = 96  # requests; within aiohttp's limit of 100 connections
 _SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE = 10, 30
 _SECONDS_A_LINK = 300
 _PLAIN_S3_OPTIONS = {

@@ -16,9 +16,11 @@ from imagestore._region import AnyRegion
 from imagestore._remote.failures import RemoteError
 from imagestore._remote.folder import RemoteFolder
 from imagestore._selection import Selection
+from imagestore._write.lock import QUEUE_LOCK, WRITE_LOCK
 from imagestore._write.transaction import Transaction
 
 CLAIM = "upload.lock"  # there while an upload runs, and after one was killed
+_LOCKS = (WRITE_LOCK, QUEUE_LOCK)
 
 
 def upload(
@@ -71,8 +73,8 @@ class _Upload:
 
     def send_the_rest(self, root: Path) -> None:
         """Send a committed store's files. Metadata follows what it lists, for stock libraries too."""
-        sizes = {path.relative_to(root).as_posix(): path.stat().st_size for path in root.rglob("*") if path.is_file()}
-        sizes.pop(_files.LOCK, None)
+        files = [path for path in root.rglob("*") if path.is_file() and path.name not in _LOCKS]
+        sizes = {path.relative_to(root).as_posix(): path.stat().st_size for path in files}
         with progress("Uploading", sum(sizes.values()), "B") as bar:
             for name in sorted(sizes, key=lambda name: (name == MANIFEST, "/" not in name, name.endswith(".json"))):
                 self._send(root, name)
@@ -126,6 +128,6 @@ class _Upload:
 def _is_ours(name: str) -> bool:
     folder, _, file = name.rpartition("/")
     if not folder:
-        return file in (zarr.METADATA, hdf5.JOINED, _files.LOCK)
+        return file in (zarr.METADATA, hdf5.JOINED, *_LOCKS)
     pattern = INDEX_NAME if folder == INDEX_FOLDER else f"{SEGMENT_NAME}|{re.escape(zarr.METADATA)}"
     return "/" not in folder and bool(re.fullmatch(pattern, file))
