@@ -10,6 +10,7 @@ from imagestore._migrate.model import Source
 
 _READ_WHOLE = 1 << 30  # larger sources are sampled, since reading them twice would cost minutes
 _BLOCK = 1 << 18
+_LONG_BLOCK = 1 << 21  # from a megabyte, the CRC lets other threads run
 _SAMPLES = 256
 
 
@@ -25,7 +26,7 @@ def checksum_of_bytes(data: bytes) -> int:
 def checksum_of(source: Source) -> int:
     whole, head = 0, b""
     for block in _blocks(source):
-        whole, head = google_crc32c.extend(whole, block), head or block
+        whole, head = google_crc32c.extend(whole, block), head or block[:_BLOCK]
     return _joined(whole, head)
 
 
@@ -41,7 +42,7 @@ def _blocks(source: Source) -> Iterator[bytes]:
         paths = paths if is_exact(source) else paths[:: max(1, len(paths) // _SAMPLES)]
     for path in paths:
         with open(path, "rb") as file:
-            while block := file.read(_BLOCK):
+            while block := file.read(_LONG_BLOCK if is_exact(source) else _BLOCK):
                 yield block
                 if not is_exact(source):
                     file.seek(source.size // _SAMPLES, os.SEEK_CUR)

@@ -191,8 +191,7 @@ class _Run:
         if self._options.skip_errors and not is_mixed:
             self._report.skipped.append(str(error))
             return
-        store = self._target.store
-        if not is_mixed or (store is not None and len(store)):  # an empty store leaves every --mode open
+        if not is_mixed or self._writer.has_images:  # an empty store leaves every --mode open
             self._writer.commit()
         lines = [str(error)]
         if (store := self._target.store) is not None and not self._target.is_dry_run:

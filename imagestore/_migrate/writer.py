@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from imagestore._migrate.options import Options
 from imagestore._migrate.record import Entry, as_columns
 from imagestore._migrate.report import Report
 from imagestore._migrate.target import Target, migration_of
+from imagestore._store import ImageStore
 from imagestore._write.transaction import Transaction
 
 # A commit costs milliseconds, so small files share one. A stopped run loses no more than this.
@@ -54,12 +56,19 @@ class Writer:
         self._bytes, self._since = 0, time.monotonic()
         self._sizes: set[tuple[int | None, ...]] = set()
         self._tile: Any = ()
+        self._thread: ThreadPoolExecutor | None = None
+        self._syncing: Future[None] | None = None
         self._form: _Form | None = None
         self.unwritten: list[Any] | None = None  # set it to have a dry run keep its index rows
         field = target.field
         if field and field.shape and field.dtype:
             self._form = _Form(np.dtype(field.dtype), field.shape[2:], migration_of(target.store).get("mode") or None)
             self._sizes.add(field.shape[:2])
+
+    @property
+    def has_images(self) -> bool:
+        """Whether the store has some, so that its dtype and channels are settled."""
+        return self._target.store is not None and bool(self._report.images or len(self._target.store))
 
     def take(self, source: Source, batches: Iterable[Batch], entry: Callable[[int, bool], Entry] | None) -> int:
         """Write a source's batches, or on an error as few as possible. `entry(images, is_done)` records it."""
@@ -70,7 +79,7 @@ class Writer:
                 if taken and self._is_due():
                     self._entries += [entry(taken, False)] if entry else []
                     first, bytes_before, form_before = 0, 0, self._form
-                    self.commit()
+                    self._start_commit()
                 self._batches.append(_Pending([source.name], batch))
                 self._bytes += batch.nbytes
                 taken += len(batch)
@@ -93,7 +102,7 @@ class Writer:
     def remember(self, entry: Entry) -> None:
         self._entries.append(entry)
         if self._is_due():
-            self.commit()
+            self._start_commit()
 
     def _is_due(self) -> bool:
         is_full = self._bytes >= COMMIT_BYTES or max(len(self._batches), len(self._entries)) >= _COMMIT_BATCHES
@@ -121,12 +130,24 @@ class Writer:
         counts = [(*form.channels, 1)[0] for form in (new, known)]
         both = ("RGB" if {3, 4} & set(counts) else "L") + "A" * bool({2, 4} & set(counts))
         fix = f"Pass --mode {both}16 to keep every bit, or --mode {both}8" if len(depths) > 1 else f"Pass --mode {both}"
-        if self._target.store is not None and len(self._target.store):
+        if self.has_images:
             same = ("L", "LA", "RGB", "RGBA")[counts[1] - 1] + str(8 * known.dtype.itemsize) * (len(depths) > 1)
             fix = f"{fix} and a new store, or --mode {same} to go on with this one"
         return MixedModesError(f"{problem} {fix}.")
 
     def commit(self) -> None:
+        """Return once all that was taken is durable."""
+        self._start_commit()
+        self._await_commit()
+
+    def _await_commit(self) -> None:
+        syncing, self._syncing = self._syncing, None
+        if syncing:
+            syncing.result()
+
+    def _start_commit(self) -> None:
+        """Return once the pixels are written and their memory is free. The disk syncs them meanwhile."""
+        self._await_commit()
         batches, entries = self._batches, self._entries
         if not batches and not (entries and self._sizes):
             return  # a file of labels alone begins no store
@@ -136,21 +157,41 @@ class Writer:
         mean_pixels = sum(batch.nbytes for _, batch in batches) / max(count, 1) / self._pixel_bytes()
         if self._target.is_dry_run:
             self._rehearse(batches, mean_pixels)
+        elif self._is_resumable:
+            self._write_on_a_thread(self._target.opened(mean_pixels, uses_record=True), batches, entries)
         else:
-            store = self._target.opened(mean_pixels, uses_record=self._is_resumable)
-            if not self._is_resumable and not self._report.images:
-                # All or nothing, then: a second try would double whatever had been committed.
+            store = self._target.opened(mean_pixels, uses_record=False)
+            if not self._report.images:  # all or nothing: a second try would double what was committed
                 self._target.held.enter_context(store._transaction())
             with store._transaction() as transaction:
-                for group in _grouped(batches):
-                    self._append(transaction, group)
-                if entries:
-                    transaction.record_sources(*as_columns(entries))
-                transaction.migration["options"] = self._options.to_json()
-                transaction.migration["mode"] = (self._form and self._form.mode) or ""
+                self._write(transaction, batches, entries)
         self._sizes = {(None, None)} if len(self._sizes | sizes) > 1 else self._sizes | sizes
         self._report.images += count
         self._since = time.monotonic()
+
+    def _write_on_a_thread(self, store: ImageStore, batches: list[_Pending], entries: list[Entry]) -> None:
+        written: Future[None] = Future()
+
+        def commit() -> None:
+            with store._transaction() as transaction:
+                self._write(transaction, batches, entries)
+                batches.clear()
+                written.set_result(None)
+
+        if self._thread is None:
+            self._thread = self._target.held.enter_context(ThreadPoolExecutor(1))
+        self._syncing = self._thread.submit(commit)
+        wait([written, self._syncing], return_when=FIRST_COMPLETED)
+        if not written.done():
+            self._await_commit()
+
+    def _write(self, transaction: Transaction, batches: list[_Pending], entries: list[Entry]) -> None:
+        for group in _grouped(batches):
+            self._append(transaction, group)
+        if entries:
+            transaction.record_sources(*as_columns(entries))
+        transaction.migration["options"] = self._options.to_json()
+        transaction.migration["mode"] = (self._form and self._form.mode) or ""
 
     def _pixel_bytes(self) -> int:
         return 1 if self._form is None else self._form.dtype.itemsize * math.prod(self._form.channels)
