@@ -117,7 +117,7 @@ def _compare(known: Known, decoded: Decoded, stored: StoredImages, result: Compa
         if known.has_changed:
             findings.leave_out("whatever was changed in it, other than pixels, after it was migrated")
     result.never_migrated += [f"{source.path}: {line}" for line in findings.skipped]
-    result.left_out.add(source.name, findings.left_out)
+    result.left_out.add(source.name, dict.fromkeys([*findings.left_out, *entry.left_out.splitlines()]))
     return count
 
 

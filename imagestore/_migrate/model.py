@@ -62,6 +62,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)  # how the source was understood
     left_out: list[str] = field(default_factory=list)  # what it holds that is not taken
     skipped: list[str] = field(default_factory=list)  # broken parts, under --skip-errors
+    labels_from: list[str] = field(default_factory=list)  # files beside it whose labels it was given
+    label_files: list[str] = field(default_factory=list)  # it, or its members, if they only hold labels
     checksum: int = 0
 
     def note(self, text: str) -> None:

@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     options: str
     left_out: str  # a line for each thing in the file that was not taken
     skipped: str  # a line for each broken part
+    labels_from: str  # a line for each file beside it that gave it labels
 
 
 _TYPES = {str: pa.large_string(), int: pa.int64(), bool: pa.bool_()}

@@ -59,6 +59,7 @@ class _Run:
         self._stored = None if target.store is None else StoredImages(target.store, self._record)
         self._before = 0 if target.store is None else len(target.store)
         self._names: list[str] = []  # of the sources that --labels is about, in order
+        self._labels_used: set[tuple[str, str]] = set()
         if labels:
             self._writer.unwritten = []
 
@@ -100,7 +101,7 @@ class _Run:
         started = decode_ahead((known.source, self._options) for known in jobs)
         for (source, start), known in zip(started, files, strict=True):
             try:
-                self._take(known, start)
+                self._take(known, start, bar)
             except (SourceError, MissingExtraError, MixedModesError) as error:
                 self._skip_or_stop(error)
             bar.update(max(source.size, 0))
@@ -113,7 +114,7 @@ class _Run:
             return 0
         del sources[len(samples.batch) :]
         entries = [
-            Entry(s.name, printable(s.path), s.size, s.mtime_ns, checksum, 1, True, self._recorded_options, "", "")
+            Entry(s.name, printable(s.path), s.size, s.mtime_ns, checksum, 1, True, self._recorded_options, "", "", "")
             for s, checksum in zip(sources, samples.checksums, strict=True)
         ]
         try:
@@ -134,6 +135,7 @@ class _Run:
             report.changed.append(source.path)
             return True
         report.earlier += 1
+        self._note_labels_used(source, entry.labels_from.splitlines())
         if entry.left_out or entry.skipped:
             self._account(
                 source.name, source.path, Findings([], entry.left_out.splitlines(), entry.skipped.splitlines())
@@ -144,14 +146,20 @@ class _Run:
             self._writer.remember(entry._replace(path=path, mtime_ns=source.mtime_ns))
         return True
 
-    def _take(self, known: Known, start: Callable[[], Decoded]) -> None:
+    def _take(self, known: Known, start: Callable[[], Decoded], bar: Any) -> None:
         source, (batches, findings) = known.source, start()
         done = known.entry.images if known.entry else 0
+        batches = batches if bar.disable else _showing(batches, bar, self._report)
 
         def entry(taken: int, is_done: bool) -> Entry:
+            self._note_labels_used(source, findings.labels_from)
+            for name in findings.label_files if is_done else ():
+                if (os.path.dirname(source.path), name) not in self._labels_used:
+                    findings.leave_out(f"the labels in {name}, which no images were given (see --labels)")
             return Entry(
                 *(source.name, printable(source.path), source.size, source.mtime_ns, findings.checksum),
                 *(done + taken, is_done, self._recorded_options, _lines(findings.left_out), _lines(findings.skipped)),
+                _lines(findings.labels_from),
             )
 
         try:
@@ -160,8 +168,11 @@ class _Run:
             self._report.changed.append(source.path)
             return
         self._report.sources += 1
-        if findings.notes or findings.left_out or findings.skipped:
-            self._account(source.name, source.path, findings)
+        findings.notes += [f"its labels came from {name}" for name in findings.labels_from]
+        self._account(source.name, source.path, findings)
+
+    def _note_labels_used(self, source: Source, names: list[str]) -> None:
+        self._labels_used.update((os.path.dirname(source.path), name) for name in names)
 
     def _after(self, known: Known, done: int, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Pass over the images that an earlier run committed, checking that they are still the first."""
@@ -221,6 +232,15 @@ def _folders_of_a_sample(known: Known) -> tuple[str, ...] | None:
 
 def _lines(remarks: list[str]) -> str:
     return printable("\n".join(" ".join(remark.splitlines()) for remark in remarks)) if remarks else ""
+
+
+def _showing(batches: Iterator[Batch], bar: Any, report: Report) -> Iterator[Batch]:
+    """The bar counts finished files, so within a large one only this moves."""
+    for batch in batches:
+        bar.set_postfix_str(counted(report.images, "image"), refresh=False)
+        bar.miniters = 0
+        bar.update(0)
+        yield batch
 
 
 def _counting(batches: Iterator[Batch], bar: Any) -> Iterator[Batch]:

@@ -1,6 +1,7 @@
 """Labels that lie in a file beside the images: y.pickle by X.pickle, MNIST's IDX pairs, CIFAR's meta."""
 
 import io
+import posixpath
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
@@ -56,12 +57,13 @@ def is_companion(value: object, place: Place, options: Options) -> bool:
     if place.name in names.CIFAR_META and isinstance(value, dict):
         is_meta = not _CLASS_NAMES.keys().isdisjoint(map(columns.text_of, value))
         if is_meta:
-            place.findings.note(f"{place.name} holds class names for the batches beside it")
+            place.findings.note("holds class names for the batches beside it")
         return is_meta
     for name in names.image_files_for(place.name):
         if place.has_sibling(name):
             if options.sibling_labels:
-                place.findings.note(f"{place.name} holds the labels of {name}")
+                place.findings.note(f"holds the labels of {name}")
+                place.findings.label_files.append(place.member or place.name)
             else:
                 place.findings.leave_out(f"{place.name}, since --labels names another file")
             return True
@@ -80,16 +82,15 @@ def add_labels(table: Table, place: Place, options: Options, *, whole_file: bool
         try:
             with blaming(name):
                 labels = read_label_columns(io.BytesIO(place.sibling(name)), trust=place.trust)
-        except SourceError as error:
-            place.findings.note(f"no labels were taken from {error}")
-            return
+        except SourceError:
+            return  # not labels, then; as a source it gives its own account
         count = len(next(iter(labels.values())))
         if count != len(table) or not whole_file:
             place.findings.leave_out(f"{name}, whose {count:,} labels do not line up with {len(table):,} images")
             return
         for column, values in labels.items():
             table.add(column, values)
-        place.findings.note(f"{name} holds the labels of {place.name}")
+        place.findings.labels_from.append(posixpath.join(posixpath.dirname(place.member), name))
         return
 
 

@@ -133,7 +133,8 @@ class Writer:
         if self.has_images:
             same = ("L", "LA", "RGB", "RGBA")[counts[1] - 1] + str(8 * known.dtype.itemsize) * (len(depths) > 1)
             fix = f"{fix} and a new store, or --mode {same} to go on with this one"
-        return MixedModesError(f"{problem} {fix}.")
+        is_skipped = self._options.skip_errors and not new.mode  # an odd array among many is likely no image
+        return (SourceError if is_skipped else MixedModesError)(f"{problem} {fix}.")
 
     def commit(self) -> None:
         """Return once all that was taken is durable."""

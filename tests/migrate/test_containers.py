@@ -186,7 +186,9 @@ def test_archives_give_classes_splits_and_sibling_labels(pack, migrate, tmp_path
     assert column(store, "label") == Y
 
 
-@pytest.mark.parametrize("kind", ["npy", "npz", "idx", "hdf5", "parquet", "tar"])
+@pytest.mark.parametrize(
+    "kind", ["npy", "npz", "idx", "hdf5", *(pytest.param(k, marks=pytest.mark.slow) for k in ("parquet", "tar"))]
+)
 def test_large_sources_are_streamed(kind, tmp_path, monkeypatch):
     for module in ("layouts.table", "containers.parquet"):
         monkeypatch.setattr(f"imagestore._migrate.{module}.STREAMED_BYTES", 200_000)

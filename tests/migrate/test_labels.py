@@ -20,6 +20,7 @@ CSVS = {
     "blank rows": ("\n,,\n" + CLEAN.replace("\n", "\n\n,,\n")).encode(),
     "blank columns": CLEAN.replace("\n", ",,\n").encode(),
     "title": ("Birds of 2020,,\n\n" + CLEAN).encode(),
+    "grouped header": ("Image,,Measured\n" + CLEAN).encode(),
     "spaces": CLEAN.replace(",", " , ").encode(),
     "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()).encode(),
     "stems": CLEAN.replace("03.png", "3").replace(".png", "").encode(),
@@ -75,6 +76,11 @@ def test_rows_and_images_without_a_partner_are_reported(photos, tmp_path):
     assert run("verify", tmp_path / "store", "--against", photos)[0] == 0
 
 
+def test_a_column_that_is_nearly_numbers_stays_text_and_says_why(photos, tmp_path):
+    labels = write(tmp_path / "l.csv", b"file,size\n1.png,5\n2.png,(6)\n03.png,7\n")
+    assert "'size' was kept as text, since '(6)'" in run("migrate", photos, tmp_path / "store", "--labels", labels)[1]
+
+
 def test_a_bare_file_name_does_not_label_twins_in_other_folders(migrate, tmp_path):
     for name in ["a/1.png", "b/1.png"]:
         write(tmp_path / "in" / name, encode(A[0]))
@@ -100,6 +106,15 @@ def test_siblings_pair_up_by_name(names, migrate, tmp_path, caplog):
     dump(tmp_path / "in" / names[1], Y[:5])
     assert "label" not in migrate(tmp_path / "in", "short").index.column_names
     assert "5 labels do not line up with 6 images" in caplog.text
+
+
+def test_a_file_of_labels_that_no_image_got_is_reported(tmp_path):
+    dump(tmp_path / "in" / "x_1.pkl", A)
+    assert "Everything was taken" in run("migrate", tmp_path / "in", tmp_path / "store")[1]
+    dump(tmp_path / "in" / "y_1.pkl", Y)
+    assert "y_1.pkl, which no images were given" in run("migrate", tmp_path / "in", tmp_path / "store")[1]
+    run("migrate", tmp_path / "in" / "x_1.pkl", tmp_path / "paired")
+    assert "Everything was taken" in run("migrate", tmp_path / "in", tmp_path / "paired")[1]
 
 
 def test_fuzzed_csv_gives_even_rows_or_a_refusal():

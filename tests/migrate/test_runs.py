@@ -254,6 +254,7 @@ def images_in(path):
         return 0
 
 
+@pytest.mark.slow
 def test_after_kills_nothing_is_lost_or_doubled(many, migrate, tmp_path):
     for enough in (1, 50, 120):
         with started("migrate", tmp_path / "in", tmp_path / "store.zarr") as process:
@@ -264,6 +265,7 @@ def test_after_kills_nothing_is_lost_or_doubled(many, migrate, tmp_path):
     assert_holds(migrate(tmp_path / "in"), many)
 
 
+@pytest.mark.slow
 def test_two_migrations_at_once(many, tmp_path):
     processes = [started("migrate", tmp_path / "in", tmp_path / "store.zarr") for _ in range(2)]
     assert [process.wait() for process in processes] == [0, 0]

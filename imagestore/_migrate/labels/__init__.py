@@ -13,7 +13,7 @@ from imagestore._errors import PathNotFoundError, SourceError
 from imagestore._migrate import columns
 from imagestore._migrate.containers import is_text_file
 from imagestore._migrate.fingerprint import checksum_of_bytes
-from imagestore._migrate.labels.spreadsheet import is_number, read_rows, typed
+from imagestore._migrate.labels.spreadsheet import is_number, odd_one_out, read_rows, typed
 from imagestore._migrate.model import Findings, blaming
 from imagestore._migrate.report import counted
 from imagestore._migrate.siblings import label_columns, read_label_columns
@@ -65,6 +65,9 @@ class Labels:
             first_row = 0 if self.cells is None else int(self._has_header(match, len(images)))
             table = self._table(first_row)
             count = len(next(iter(table.values())))
+            for name, values in table.items() if self.cells else ():
+                if columns.is_text(values.type) and (odd := odd_one_out(values.drop_null().to_pylist())):
+                    findings.note(f"the column {name!r} was kept as text, since {odd!r} is not a plain number")
             if match is None:
                 self._check_order(table, count, len(images))
                 findings.note("labels were matched to the images by their order")

@@ -20,7 +20,7 @@ _BOMS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")  # 007 is a name, not a number
-_DECIMAL = re.compile(r"[+-]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+|0|[1-9][0-9]{0,14})([eE][+-]?[0-9]+)?")
+_DECIMAL = re.compile(r"[+-]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+|0|[1-9][0-9]{0,14})([eE][+-]?[0-9]+)?|[+-]?[Ii]nf")
 _DECIMAL_COMMA = re.compile(r"[+-]?(0|[1-9][0-9]*)(,[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _NO_NUMBER = frozenset({"", "na", "n/a", "nan", "null", "none", "#n/a", "-"})
@@ -43,6 +43,8 @@ def read_rows(data: bytes) -> list[list[str]]:
         raise SourceError("holds no labels: it is empty.")
     width = _usual_width([row for _, row in numbered])
     while len(numbered) > 1 and _is_title(numbered[0][1], width):
+        del numbered[0]
+    if len(numbered) > 2 and _is_above_the_header(numbered[0][1], numbered[1][1], width):
         del numbered[0]
     width = max(width, len(numbered[0][1]))
     for line, row in numbered:
@@ -108,6 +110,19 @@ def _is_spaced_list(text: str) -> bool:
 def _is_title(row: list[str], width: int) -> bool:
     looks_like_a_file = re.search(r"\S\.[A-Za-z]{3,4}$", row[0]) and " " not in row[0]
     return width > 1 and (row[0].startswith("# ") or (sum(map(bool, row)) == 1 and not looks_like_a_file))
+
+
+def _is_above_the_header(row: list[str], below: list[str], width: int) -> bool:
+    """Merged cells that group the columns leave gaps, over a full row of plain words."""
+    is_data = any(is_number(cell) or "." in cell for cell in (*row, *below))
+    return not is_data and sum(map(bool, row[1:])) < width - 1 and sum(map(bool, below)) == width > 2
+
+
+def odd_one_out(cells: Sequence[str]) -> str | None:
+    """The first cell that keeps a column of mostly numbers from being read as numbers."""
+    present = [cell for cell in cells if cell.lower() not in _NO_NUMBER]
+    odd = [cell for cell in present if not is_number(cell)]
+    return odd[0] if 0 < 2 * len(odd) < len(present) else None
 
 
 def is_number(cell: str) -> bool:
