@@ -101,7 +101,8 @@ class ImageDataset(_OverFeed, Dataset[Any]):
         epoch = int(self._shared[_EPOCH])
         if epoch == _NO_EPOCH and feed._source.is_random:
             epoch = int(torch.randint(2**62, (), device="cpu"))
-        batch = Samples(self._tensors(feed._source.read(Chance(feed._seed, epoch), samples.astype(np.int64) % count)))
+        plan = feed._source.plan(Chance(feed._seed, epoch), samples.astype(np.int64) % count)
+        batch = Samples(self._tensors(feed._source.read(plan)))
         return [self._transform(sample) for sample in batch] if self._transform else batch
 
     def set_epoch(self, epoch: int) -> None:

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from imagestore._arrays import Array, Ints, divide_up
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_ROUNDS = 8  # four would mix a long epoch; one of a few rows needs more
 
 
 def _hash(values: Array, key: np.uint64) -> NDArray[np.uint64]:
@@ -46,7 +45,8 @@ class Chance(NamedTuple):
 
     def permute(self, places: Ints, count: int) -> Ints:
         """The values at these places of a shuffled `range(count)`."""
-        keys, rows = self._keys("order", _ROUNDS), math.isqrt(max(count - 1, 0)) + 1
+        rounds = 4 if count > 4096 else 12  # a short epoch has few bits to mix
+        keys, rows = self._keys("order", rounds), math.isqrt(max(count - 1, 0)) + 1
         shape = (rows, divide_up(count, rows))
         values = _feistel(places, shape, keys)
         # The rectangle is a little larger than `count`. Going on from a value past the end leads back inside.
@@ -68,9 +68,12 @@ class Chance(NamedTuple):
 def _feistel(values: Ints, shape: tuple[int, int], keys: NDArray[np.uint64]) -> Ints:
     """A permutation of a rectangle's cells: each round turns every column by a hash of its number, and transposes."""
     rows, columns = shape
-    row, column = np.divmod(values, columns)
+    row = values // columns
+    column = values - row * columns
     for key in keys:
-        row += ((_hash(column, key) >> 32) * rows >> 32).view(np.int64)
+        few = columns < len(values)  # then it is quicker to hash each column once
+        turns = ((_hash(np.arange(columns) if few else column, key) >> 32) * rows >> 32).view(np.int64)
+        row += turns.take(column) if few else turns
         row -= rows * (row >= rows)
         row, column, rows, columns = column, row, columns, rows
     cells: Ints = row * columns + column

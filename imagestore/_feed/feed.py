@@ -12,15 +12,17 @@ import numpy as np
 from imagestore._errors import BadValueError
 from imagestore._feed import checks
 from imagestore._feed.chance import Chance
-from imagestore._feed.schedule import Group, Schedule
+from imagestore._feed.schedule import Schedule
 from imagestore._feed.source import Batch, Source
 from imagestore._feed.threads import Ahead
 
 T = TypeVar("T")
 
-# Small batches are read several at once, since planning a read and passing it between threads cost more than they do.
-_GROUP_BYTES = 4 << 20
-_LARGEST_GROUP = 16
+# Python's share of a read costs more than a small batch's pixels do. So batches are read in groups, and several
+# groups are planned at once.
+_BYTES_A_GROUP = 4 << 20
+_SAMPLES_A_PLAN = 1 << 14
+_MOST_AT_ONCE = 16
 
 
 @dataclass
@@ -147,22 +149,31 @@ class Feed:
 
     def _read(self, epoch: int, start: int, worker: int = 0, workers: int = 1) -> Generator[Batch, None, None]:
         """The batches from position `start` on, or every so-manyth of them for one of several workers."""
-        source, schedule, chance = self._source, self._schedule, Chance(self._seed, epoch)
-        sample_bytes = source.sample_bytes() or _GROUP_BYTES
-        group_size = min(max(_GROUP_BYTES // (sample_bytes * schedule.batch_size), 1), _LARGEST_GROUP)
-        groups = schedule.groups(chance, start, range(worker, schedule.batches(start), workers), group_size)
-
-        def read(group: Group) -> list[Batch]:
-            together = source.read(chance, group.samples)
-            return [{key: _part(together[key], *ends) for key in together} for ends in pairwise(group.edges)]
-
-        ahead = Ahead()
+        ahead, steps = Ahead(), range(worker, self._schedule.batches(start), workers)
         self._threads.add(ahead)
-        with contextlib.closing(ahead.map(read, groups)) as results:
-            for batches in results:
-                for batch in batches:
+        with contextlib.closing(ahead.of(self._groups(Chance(self._seed, epoch), start, steps))) as groups:
+            for group in groups:
+                for batch in group:
                     yield batch
-                    source.require_open()
+                    self._source.require_open()
+
+    def _groups(self, chance: Chance, start: int, steps: range) -> Iterator[list[Batch]]:
+        source, batch_size = self._source, self._schedule.batch_size
+        batch_bytes = batch_size * (source.sample_bytes() or _BYTES_A_GROUP)
+        grouped = _some(_BYTES_A_GROUP // batch_bytes)
+        planned = grouped * _some(_SAMPLES_A_PLAN // (grouped * batch_size))
+        for done in range(0, len(steps), planned):
+            samples, edges = self._schedule.samples_of(chance, start, steps[done : done + planned])
+            plan = source.plan(chance, samples)
+            for first in range(0, len(edges) - 1, grouped):
+                ends = edges[first : first + grouped + 1]
+                together = source.read(plan, slice(ends[0], ends[-1]))
+                parts = pairwise(end - ends[0] for end in ends)
+                yield [{key: _part(values, *part) for key, values in together.items()} for part in parts]
+
+
+def _some(count: int) -> int:
+    return min(max(count, 1), _MOST_AT_ONCE)
 
 
 def _part(values: Any, start: int, stop: int) -> Any:

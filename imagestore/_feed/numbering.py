@@ -33,7 +33,8 @@ class Numbering:
     def locate(self, selection: Selection, samples: Ints) -> tuple[Ints, Ints]:
         """Each sample's ordinal in the selection, and its patch's number."""
         if not self._grid:
-            return np.divmod(samples, self._patches)
+            ordinals = samples // self._patches  # far quicker than `divmod`
+            return ordinals, samples - ordinals * self._patches
         totals = self._running_totals(selection)
         blocks, block = np.unique(totals.searchsorted(samples, "right") - 1, return_inverse=True)
         counts = self._counts(selection, blocks)

@@ -4,23 +4,12 @@ All ranks walk one order together. A *step* is the next stretch of it, which the
 number, the *position* reached in the order, says how far a job has come, whatever its batch size and number of ranks.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from imagestore._arrays import Ints, PerItem, divide_up, spread
 from imagestore._feed.chance import Chance
-
-_SAMPLES_PLANNED = 1 << 13  # at once: enough to hide the cost of NumPy's calls, and still in cache
-
-
-class Group(NamedTuple):
-    """Batches that are read together: their samples back to back, and where each batch starts and ends."""
-
-    samples: Ints
-    edges: list[int]
 
 
 @dataclass(frozen=True)
@@ -56,17 +45,11 @@ class Schedule:
         full_steps = (self.samples - start) // (self.batch_size * self.world_size)
         return full_steps + int(not self.drop_last and self._share(start, full_steps)[1] > 0)
 
-    def groups(self, chance: Chance, start: int, steps: range, group_size: int) -> Iterator[Group]:
-        """This rank's batches in these steps, `group_size` of them at a time."""
-        planned = divide_up(_SAMPLES_PLANNED, group_size * self.batch_size) * group_size
-        for done in range(0, len(steps), planned):
-            some = steps[done : done + planned]
-            firsts, sizes = self._share(start, np.arange(some.start, some.stop, some.step))
-            batch, within = spread(sizes)
-            samples = firsts[batch] + within
-            if self.shuffle_block:
-                samples = chance.permute_blocks(samples, self.samples, self.shuffle_block)
-            edges = [0, *np.cumsum(sizes).tolist()]
-            for first in range(0, len(some), group_size):
-                ends = edges[first : first + group_size + 1]
-                yield Group(samples[ends[0] : ends[-1]], [end - ends[0] for end in ends])
+    def samples_of(self, chance: Chance, start: int, steps: range) -> tuple[Ints, list[int]]:
+        """This rank's samples in these steps, back to back, and where each batch starts and ends."""
+        firsts, sizes = self._share(start, np.arange(steps.start, steps.stop, steps.step))
+        batch, within = spread(sizes)
+        samples = firsts[batch] + within
+        if self.shuffle_block:
+            samples = chance.permute_blocks(samples, self.samples, self.shuffle_block)
+        return samples, [0, *np.cumsum(sizes).tolist()]

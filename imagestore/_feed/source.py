@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import google_crc32c
 import numpy as np
@@ -17,7 +17,6 @@ from imagestore._feed.numbering import Numbering
 from imagestore._feed.output import Output, by_field
 from imagestore._feed.resize import read_resized
 from imagestore._layout import MAIN_FIELD
-from imagestore._read.plan import Places
 from imagestore._region import AnyRegion, Boxes, Region, box_count, part_of, resolve
 from imagestore._selection import Selection
 from imagestore._tracebacks import releasing
@@ -28,8 +27,17 @@ _FLIPS = {"vertical": (True, False), "horizontal": (False, True), "both": (True,
 _EDGES = ("top", "left", "bottom", "right")
 
 
+class Plan(NamedTuple):
+    """Where some samples lie, how they are flipped, and what their batch holds beside pixels."""
+
+    positions: Ints
+    boxes: Boxes
+    flipped: Array | None
+    values: dict[str, Array]
+
+
 class Source:
-    """A selection with checked options; see `ImageStore.batches`. It has no state, so threads may share one."""
+    """A selection with checked options; see `ImageStore.batches`."""
 
     def __init__(
         self,
@@ -120,55 +128,62 @@ class Source:
         return total
 
     @releasing
-    def read(self, chance: Chance, samples: Ints) -> Batch:
-        """These samples as one batch, in memory of its own."""
+    def plan(self, chance: Chance, samples: Ints) -> Plan:
+        """All about these samples but their pixels."""
         selection = self.require_open()
         ordinals, patch = self.numbering.locate(selection, samples)
         positions = selection.at(ordinals)
-        places = selection.places(positions)
+        _, height, width = selection.places(positions)
         if isinstance(self._crop, Crop):
-            boxes = self._crop._boxes(Images(*places[1:], patch, partial(chance.uniform, "crop", samples)))
+            boxes = self._crop._boxes(Images(height, width, patch, partial(chance.uniform, "crop", samples)))
         elif self._crop is None:
-            boxes = Boxes(0, 0, *places[1:])
+            boxes = Boxes(0, 0, height, width)
         else:
-            boxes = resolve(part_of(self._crop, ordinals), *places[1:])
+            boxes = resolve(part_of(self._crop, ordinals), height, width)
         flipped = (chance.uniform("flip", samples, 2).T < 0.5) & self._flips if self._flips else None
+        values = {name: selection.values(name, positions) for name in self.columns}
+        if self._coordinates:
+            edges = (boxes.top, boxes.left, boxes.top + boxes.height, boxes.left + boxes.width)
+            values |= {name: np.full(len(samples), edge, np.int64) for name, edge in zip(_EDGES, edges, strict=True)}
+            if flipped is not None:
+                values["flipped"] = np.ascontiguousarray(flipped)
+        return Plan(positions, boxes, flipped, values)
 
+    @releasing
+    def read(self, plan: Plan, which: slice = slice(None)) -> Batch:
+        """Some of the planned samples as one batch, with pixels in memory of their own."""
+        selection, positions = self.require_open(), plan.positions[which]
+        boxes, flipped = plan.boxes.take(which), pick(plan.flipped, which)
         batch: Batch = {}
         for key, name in self._fields.items():
             field, output = selection.of_field(name), self._outputs[name]
             if self._crop is None:
-                batch[key] = _whole(field.read(positions), output, flipped)
+                batch[key] = _whole(field, positions, output, flipped)
             else:
-                own = places if key == MAIN_FIELD else _aligned(field, positions, places)
-                batch[key] = output.finish(self._cut(field, positions, own, boxes), flipped)
-        batch |= {name: selection.values(name, positions) for name in self.columns}
-        if self._coordinates:
-            edges = (boxes.top, boxes.left, boxes.top + boxes.height, boxes.left + boxes.width)
-            batch |= {name: np.full(len(samples), edge, np.int64) for name, edge in zip(_EDGES, edges, strict=True)}
-            if flipped is not None:
-                batch["flipped"] = np.ascontiguousarray(flipped)
-        return batch
+                if key != MAIN_FIELD:
+                    _require_same_sizes(field, selection, positions)
+                batch[key] = output.finish(self._cut(field, positions, boxes), flipped)
+        return batch | {name: values[which] for name, values in plan.values.items()}
 
-    def _cut(self, field: Selection, positions: Ints, places: Places, boxes: Boxes) -> Array:
+    def _cut(self, field: Selection, positions: Ints, boxes: Boxes) -> Array:
         crop, stored = self._crop, field.reader.layout
         if isinstance(crop, RandomResizedCrop):
             out = np.empty((len(positions), crop.height, crop.width, *stored.channels), stored.dtype)
-            read_resized(field.reader, places, boxes, out, smooth=field.field in crop.interpolate)
+            read_resized(field.reader, field.places(positions), boxes, out, smooth=field.field in crop.interpolate)
             return out
         region = Region(top=boxes.top, left=boxes.left, height=boxes.height, width=boxes.width)
         return field.crop(positions, region, pad=self._outputs[field.field].pad)
 
 
-def _whole(images: Array | list[Array], output: Output, flipped: Array | None) -> Array | list[Array]:
+def _whole(field: Selection, positions: Ints, output: Output, flipped: Array | None) -> Array | list[Array]:
+    images = field.crop(positions, np.s_[:, :]) if field.reader.layout.size else field.read(positions)
     if not isinstance(images, list):
         return output.finish(images, flipped)
     return [output.finish(image[None], pick(flipped, slice(i, i + 1)))[0] for i, image in enumerate(images)]
 
 
-def _aligned(field: Selection, positions: Ints, main: Places) -> Places:
-    """The places of a further field's images, if one box means the same in them as in the main ones."""
-    places = field.places(positions)
+def _require_same_sizes(field: Selection, images: Selection, positions: Ints) -> None:
+    places, main = field.places(positions), images.places(positions)
     differs = (places.height != main.height) | (places.width != main.width)
     if np.any(differs):
         first = int(np.argmax(differs))
@@ -177,7 +192,6 @@ def _aligned(field: Selection, positions: Ints, main: Places) -> Places:
             f"Id {field.id_of(positions[first])!r} of {field.where} has a {own} {field.field!r} for a {other} image, "
             "so one box cannot cut both. Leave crop out, or crop that field by the batch's coordinates=True."
         )
-    return places
 
 
 def _checked_crop(selection: Selection, crop: Any) -> AnyRegion | Crop | None:

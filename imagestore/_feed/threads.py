@@ -3,46 +3,44 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from functools import partial
 from typing import TypeVar
 
 from imagestore import _memory
 from imagestore._errors import BadValueError
 
-Job = TypeVar("Job")
-Done = TypeVar("Done")
+T = TypeVar("T")
 
-_JOBS_AHEAD = 2
+_ITEMS_AHEAD = 2
 _MOST_THREADS = 8
 _STEPS_A_THREAD = 4  # with fewer, starting a thread costs more than it saves
 
 
 class Ahead:
-    """One background thread that runs jobs in order."""
+    """One background thread that runs an iterator a little ahead of its reader."""
 
     def __init__(self) -> None:
         self._process = os.getpid()
         self._thread = threading.local()
         self._pool = ThreadPoolExecutor(1, "imagestore-feed", setattr, (self._thread, "is_ours", True))
 
-    def map(self, work: Callable[[Job], Done], jobs: Iterable[Job]) -> Generator[Done, None, None]:
-        """The results, or the first error. Dropping the generator stops the thread."""
-        jobs = iter(jobs)
+    def of(self, items: Iterator[T]) -> Generator[T, None, None]:
+        """The same items, or the same error. Dropping the generator stops the thread."""
+        fetch = partial(self._pool.submit, next, items, None)
         try:
-            pending = deque(self._pool.submit(work, job) for job in islice(jobs, _JOBS_AHEAD))
-            while pending:
+            pending = deque(fetch() for _ in range(_ITEMS_AHEAD))
+            while (item := pending.popleft().result()) is not None:
+                pending.append(fetch())
+                yield item
                 if os.getpid() != self._process:
                     raise BadValueError("This loop over a feed began before the process forked. Start a new one.")
-                done = pending.popleft().result()
-                pending.extend(self._pool.submit(work, job) for job in islice(jobs, 1))
-                yield done
         finally:
             self.stop()
 
     def stop(self) -> None:
-        """Drop the jobs that wait, and see the running one out."""
+        """Wait for the item under way, and make no more."""
         if os.getpid() == self._process:
             # The garbage collector can end a loop from any thread, and ours cannot wait for itself.
             self._pool.shutdown(wait=not hasattr(self._thread, "is_ours"), cancel_futures=True)

@@ -65,11 +65,11 @@ def test_batches_are_read_ahead_on_another_thread_but_not_far(store, monkeypatch
     feed, readers, ahead = store.batches(1), [], threading.Event()
     plain = feed._source.read
 
-    def read(chance, samples):
+    def read(plan, which):
         readers.append(threading.current_thread())
         if len(readers) == 2:
             ahead.set()
-        return plain(chance, samples)
+        return plain(plan, which)
 
     monkeypatch.setattr(feed._source, "read", read)
     for _ in feed:

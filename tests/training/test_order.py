@@ -3,7 +3,7 @@
 import json
 import tracemalloc
 from collections import Counter
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
@@ -16,9 +16,9 @@ from imagestore._feed.schedule import Schedule
 from tests.training.support import as_lists, joined
 
 
-def planned(schedule, start=0, group_size=3):
-    groups = schedule.groups(Chance(1, 2), start, range(schedule.batches(start)), group_size)
-    return [batch.tolist() for group in groups for batch in np.split(group.samples, group.edges[1:-1])]
+def planned(schedule, start=0):
+    samples, edges = schedule.samples_of(Chance(1, 2), start, range(schedule.batches(start)))
+    return [samples[first:last].tolist() for first, last in pairwise(edges)]
 
 
 @given(st.integers(1, 3000), st.integers(1, 40), st.integers(-5, 2**70))
@@ -40,7 +40,8 @@ def test_a_shuffle_leaves_no_trace_of_the_stored_order_or_of_another_epoch():
 
 
 def test_the_order_and_the_crops_stay_as_checkpoints_know_them():
-    assert Chance(0, 0).permute(np.arange(10), 10).tolist() == [9, 8, 0, 2, 5, 3, 1, 4, 6, 7]
+    assert Chance(0, 0).permute(np.arange(10), 10).tolist() == [9, 4, 3, 0, 7, 6, 5, 1, 2, 8]
+    assert Chance(0, 0).permute(np.arange(3), 10**9).tolist() == [266048408, 628294424, 758893682]
     assert (Chance(0, 0).uniform("crop", np.arange(3), 2) * 1000).astype(int).tolist() == [
         [591, 458, 557],
         [120, 432, 762],
@@ -50,9 +51,7 @@ def test_the_order_and_the_crops_stay_as_checkpoints_know_them():
 def test_an_epoch_of_a_trillion_samples_takes_no_memory():
     schedule = Schedule(10**12, 256, False, 1, 3, 8)
     tracemalloc.start()
-    start = 10**12 - 10**6
-    samples = next(schedule.groups(Chance(0, 0), start, range(schedule.batches(start)), 4)).samples
-    next(schedule.groups(Chance(0, 0), 0, range(schedule.batches(0)), 4))
+    samples, _ = schedule.samples_of(Chance(0, 0), 0, range(schedule.batches(0))[-4:])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 << 20
@@ -75,7 +74,7 @@ def test_resuming_after_any_step_gives_the_rest(count, size, world, drop_last):
     schedule = Schedule(count, size, drop_last, 1, world - 1, world)
     whole = planned(schedule)
     for done in range(len(whole) + 1):
-        assert planned(schedule, int(schedule.position(0, done)), 64) == whole[done:]
+        assert planned(schedule, int(schedule.position(0, done))) == whole[done:]
 
 
 def test_a_block_shuffle_reads_runs_and_cuts_them_anew_each_epoch(store):
@@ -115,8 +114,8 @@ def test_a_state_counts_the_batches_received_and_resumes_without_reading_them_ag
     state = json.loads(json.dumps(feed.state_dict()))
     assert (state["epoch"], state["position"]) == (7, 12)
 
-    read, plain = [], resumed._source.read
-    monkeypatch.setattr(resumed._source, "read", lambda chance, samples: read.extend(samples) or plain(chance, samples))
+    read, plain = [], resumed._source.plan
+    monkeypatch.setattr(resumed._source, "plan", lambda chance, samples: read.extend(samples) or plain(chance, samples))
     resumed.load_state_dict(state)
     assert resumed.state_dict() == state
     resumed.set_epoch(resumed.epoch)
