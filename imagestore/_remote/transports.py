@@ -6,6 +6,7 @@ those show that a reply is the range asked for, and which version of the object 
 
 import asyncio
 import contextlib
+import os
 import re
 import time
 import urllib.parse
@@ -16,7 +17,8 @@ from typing import Any, NamedTuple, Protocol
 from imagestore._remote.failures import ReplyError
 from imagestore._remote.url import Url
 
-AT_ONCE = 96  # requests; within aiohttp's limit of 100 connections
+_OPEN_FILES = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
+AT_ONCE = 128 if not 0 < _OPEN_FILES < 1024 else max(_OPEN_FILES // 8, 1)  # requests, each with a socket
 _SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE = 10, 30
 _SECONDS_A_LINK = 300
 _PLAIN_S3_OPTIONS = {
@@ -105,7 +107,17 @@ class _Http:
         self._options = dict(self._fs.kwargs)
         self._headers = {**self._options.pop("headers", {}), "Accept-Encoding": "identity"}
         self._root = yarl.URL(url.with_user.replace("#", "%23"), encoded=self._fs.encoded)
-        self._query, self._session = url.query, None
+        self._query = url.query
+        self._session: Any = None
+        self._connecting = asyncio.Lock()
+
+    async def _connect(self) -> None:
+        import aiohttp
+
+        async with self._connecting:
+            if "connector" not in self._fs.client_kwargs:
+                self._fs.client_kwargs["connector"] = aiohttp.TCPConnector(limit=AT_ONCE)
+            self._session = await self._fs.set_session()
 
     async def get(self, name: str, span: Span | None) -> Reply:
         return await self.follow(f"{self._root}/{name}{self._query}", span)
@@ -114,9 +126,10 @@ class _Http:
         """Get a URL just as it is written, since a signature covers its very bytes."""
         import yarl
 
-        self._session = session = self._session or await self._fs.set_session()
+        if self._session is None:
+            await self._connect()
         headers = self._headers | ({"Range": _range(span)} if span else {"Cache-Control": "no-cache"})
-        async with session.get(yarl.URL(link, encoded=True), headers=headers, **self._options) as response:
+        async with self._session.get(yarl.URL(link, encoded=True), headers=headers, **self._options) as response:
             return await _reply(response.status, response.headers, span, response.read)
 
     async def call(

@@ -9,8 +9,8 @@ from typing import Any
 
 from imagestore import _copy, _files
 from imagestore._backends import hdf5, zarr
-from imagestore._errors import ImageStoreError, PathExistsError, PathNotFoundError, ReadOnlyError
-from imagestore._manifest import INDEX_FOLDER, INDEX_NAME, MANIFEST, SEGMENT_NAME
+from imagestore._errors import DamagedStoreError, ImageStoreError, PathExistsError, PathNotFoundError, ReadOnlyError
+from imagestore._manifest import INDEX_FOLDER, INDEX_NAME, MANIFEST, OPENING, SEGMENT_NAME, decode
 from imagestore._progress import progress
 from imagestore._region import AnyRegion
 from imagestore._remote.failures import RemoteError
@@ -20,6 +20,7 @@ from imagestore._write.lock import QUEUE_LOCK, WRITE_LOCK
 from imagestore._write.transaction import Transaction
 
 CLAIM = "upload.lock"  # there while an upload runs, and after one was killed
+_NOTE = b"imagestore is uploading a store here, or was stopped while it did.\n"
 _LOCKS = (WRITE_LOCK, QUEUE_LOCK)
 
 
@@ -56,7 +57,11 @@ class _Upload:
         self.old: set[str] = set(self.call("find", "", detail=True))
         self.sent: list[str] = []
         self._claimed = self._old_store_broken = False
-        if self.old and not self.old & {MANIFEST, CLAIM}:
+        manifest = dest.read(MANIFEST) if MANIFEST in self.old else b""
+        self._old_folders: set[str] | None = None  # unknown for a damaged store, or a killed upload
+        with contextlib.suppress(DamagedStoreError):
+            self._old_folders = {"", INDEX_FOLDER, *decode(manifest, MANIFEST).fields}
+        if self.old and not (manifest.startswith(OPENING) or CLAIM in self.old):
             raise PathExistsError(f"{dest.where()} exists and is not a store, so it is left alone. Choose a new URL.")
         if self.old and not overwrite:
             what = "already a store" if MANIFEST in self.old else "an upload that is running, or was killed,"
@@ -66,7 +71,7 @@ class _Upload:
         """Move each field's segments to the server, all but the one that is still being written."""
         sent, fields = set(self.sent), transaction.fields.items()
         names = [f"{name}/{segment.name}" for name, field in fields for segment in field.segments[:-1]]
-        for name in (name for name in names if name not in sent):
+        for name in [name for name in names if name not in sent]:
             transaction.staging.sync()  # closes the file
             self._send(transaction.folder.root, name)
             _files.remove(transaction.folder.root / name)
@@ -83,6 +88,8 @@ class _Upload:
     def _send(self, root: Path, name: str) -> None:
         if not self._claimed:
             self._claim()
+        if name in self.old and self._old_folders and _folder_of(name) not in self._old_folders:
+            raise PathExistsError(f"{self.dest.where(name)} is not the store's, so it is left alone. Move it away.")
         if name in self.old and MANIFEST in self.old:  # Zarr's names are fixed, so two stores cannot lie side by side
             self._old_store_broken = True
             self._remove(MANIFEST)
@@ -93,11 +100,11 @@ class _Upload:
     def _claim(self) -> None:
         """Keep out a second upload that also found the URL vacant, where the server can."""
         try:
-            self.call("pipe_file", CLAIM, data=b"", mode="overwrite" if CLAIM in self.old else "create")
+            self.call("pipe_file", CLAIM, data=_NOTE, mode="overwrite" if CLAIM in self.old else "create")
         except FileNotFoundError:
             raise PathNotFoundError(f"The bucket of {self.dest.where()} does not exist. Make it first.") from None
         except RemoteError:
-            self.call("pipe_file", CLAIM, data=b"")
+            self.call("pipe_file", CLAIM, data=_NOTE)
         self._claimed = True
         if MANIFEST not in self.old and self.call("exists", MANIFEST):
             raise PathExistsError(f"Another upload has just put a store at {self.dest.where()}. Choose a new URL.")
@@ -116,13 +123,15 @@ class _Upload:
 
     def finish(self) -> None:
         """Delete the files of the store that was replaced. Other people's files are never among them."""
-        stale = sorted(self.old.difference(self.sent))
-        arrays = [name for name in stale if name.endswith(f"/{zarr.METADATA}")]
-        theirs = {name.partition("/")[0] for name in arrays if not zarr.is_ours(self.dest.read(name))}
-        for name in stale:
-            if _is_ours(name) and name.partition("/")[0] not in theirs:
+        folders = self._old_folders or set(map(_folder_of, self.sent))
+        for name in sorted(self.old.difference(self.sent)):
+            if _folder_of(name) in folders and _is_ours(name):
                 self._remove(name)
         self._remove(CLAIM)
+
+
+def _folder_of(name: str) -> str:
+    return name.rpartition("/")[0]
 
 
 def _is_ours(name: str) -> bool:
@@ -130,4 +139,4 @@ def _is_ours(name: str) -> bool:
     if not folder:
         return file in (zarr.METADATA, hdf5.JOINED, *_LOCKS)
     pattern = INDEX_NAME if folder == INDEX_FOLDER else f"{SEGMENT_NAME}|{re.escape(zarr.METADATA)}"
-    return "/" not in folder and bool(re.fullmatch(pattern, file))
+    return bool(re.fullmatch(pattern, file))
