@@ -108,9 +108,10 @@ class Explorer {
   /** Send a request. The promise gives its result; a failure is shown instead. */
   ask(name, ...values) {
     const ticket = Math.random().toString(36); // several views may share one model
-    const quiet = name === "sync";
-    if (!quiet) this.say("");
-    if (!quiet) this.root.ariaBusy = "true";
+    if (name !== "sync") {
+      this.say("");
+      this.root.ariaBusy = "true";
+    }
     return new Promise((resolve) => {
       this.waiting.set(ticket, resolve);
       this.model.send({ ticket, do: name, with: values });
@@ -120,10 +121,7 @@ class Explorer {
   answered({ ticket, result, error }) {
     const resolve = this.waiting.get(ticket);
     if (!this.waiting.delete(ticket)) return;
-    if (!this.waiting.size) {
-      this.root.ariaBusy = "false";
-      this.heading = undefined;
-    }
+    if (!this.waiting.size) this.root.ariaBusy = "false";
     if (error) this.say(error);
     else resolve(result);
   }
@@ -147,23 +145,12 @@ class Explorer {
     if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
     const large = this.model.get("_enlarged");
     const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (step) this.step(step);
+    if (step) this.ask(large ? "step" : "turn", step);
     else if (large && event.key === "Escape") this.ask("enlarge", null);
     else if (large && event.key === "x") this.toggle(large, event);
     else return;
     event.preventDefault();
     event.stopPropagation();
-  }
-
-  /** Go on by pages, or by images if one is enlarged. Steps add up while Python is still answering. */
-  step(by, large = this.model.get("_enlarged")) {
-    const from = this.heading ?? (large ? large.ordinal : this.page.page);
-    this.heading = clamp(from + by, 0, (large ? this.page.count : this.pageCount) - 1);
-    this.ask(large ? "enlarge" : "page", this.heading);
-  }
-
-  get pageCount() {
-    return Math.max(Math.ceil(this.page.count / this.page.page_size), 1);
   }
 
   async jumpTo(text) {
@@ -199,7 +186,7 @@ class Explorer {
     this.drawRegion();
     this.root.style.setProperty("--ims-cell", `${cell[0]} / ${cell[1]}`);
     const nothing = h("p", "nothing", {}, this.page.filters.length ? "No image passes these filters." : "No images yet.");
-    this.fill("grid", cards.length ? cards.map((card, i) => this.card(card, i)) : nothing);
+    this.fill("grid", cards.length ? cards.map((card) => this.card(card)) : nothing);
     this.fitColumns();
     this.drawLarge();
   }
@@ -294,7 +281,7 @@ class Explorer {
   stage(card, click) {
     if (card.error) return h("div", "stage", { onclick: click }, h("span", "unreadable", { title: card.error }, card.error));
     const image = h("img", "", { src: card.src, alt: card.name, draggable: false });
-    image.classList.toggle("ims-sharp", 1.5 * card.pixels <= card.drawn[0]);
+    image.onload = () => image.classList.toggle("ims-sharp", 1.5 * image.naturalWidth <= (image.clientWidth || card.drawn[0]));
     const picture = h("div", "picture", { card }, image, h("div", "box"));
     picture.style.setProperty("--ims-aspect", card.drawn[0] / card.drawn[1]);
     picture.onpointerdown = (start) => start.button === 0 && this.drag(picture, start, click);
@@ -330,8 +317,8 @@ class Explorer {
     return h("button", "tick", { type: "button", role: "checkbox", ariaLabel, card, onclick, onmousedown }, icon("tick"));
   }
 
-  card(card, i) {
-    const enlarge = () => this.ask("enlarge", this.page.page * this.page.page_size + i);
+  card(card) {
+    const enlarge = () => this.ask("enlarge", card.id);
     const click = (event) => (event.shiftKey || event.ctrlKey || event.metaKey ? this.toggle(card, event) : enlarge());
     const named = card.values.length > 1;
     const values = card.values.map(([name, text]) =>
@@ -352,8 +339,8 @@ class Explorer {
         "div",
         "steps",
         {},
-        iconButton("previous", "Previous image", () => this.step(-1), { disabled: !card.ordinal }),
-        iconButton("next", "Next image", () => this.step(1), { disabled: card.ordinal === count - 1 }),
+        iconButton("previous", "Previous image", () => this.ask("step", -1), { disabled: !card.ordinal }),
+        iconButton("next", "Next image", () => this.ask("step", 1), { disabled: card.ordinal === count - 1 }),
         faint(`${number(card.ordinal + 1)} of ${number(count)}`),
         spacer(),
         iconButton("close", "Back to the page", () => this.ask("enlarge", null)),
@@ -369,7 +356,7 @@ class Explorer {
     const { cards, page, legend: keys } = this.page;
     const { count, ids } = this.model.get("_ticks");
     for (const tick of this.root.querySelectorAll(".ims-tick")) tick.ariaChecked = `${ids.includes(tick.card.id)}`;
-    const last = this.pageCount - 1;
+    const last = Math.max(Math.ceil(this.page.count / this.page.page_size) - 1, 0);
     const go = (target) => this.ask("page", clamp(target, 0, last));
     const typed = (text) => (/^\s*[\d,]*\d\s*$/.test(text) ? go(text.replaceAll(",", "") - 1) : this.say("Type a page number."));
     const copy = iconButton("copy", "Copy the selected ids", async () => this.copy(await this.ask("selected_code"), copy));
@@ -387,10 +374,10 @@ class Explorer {
         "pager",
         {},
         iconButton("first", "First page", () => go(0), { disabled: !page }),
-        iconButton("previous", "Previous page", () => this.step(-1, null), { disabled: !page }),
+        iconButton("previous", "Previous page", () => this.ask("turn", -1), { disabled: !page }),
         entry("Page", { value: number(page + 1), size: number(last + 1).length + 1, inputMode: "numeric" }, typed),
         faint(`of ${number(last + 1)}`),
-        iconButton("next", "Next page", () => this.step(1, null), { disabled: page === last }),
+        iconButton("next", "Next page", () => this.ask("turn", 1), { disabled: page === last }),
         iconButton("last", "Last page", () => go(last), { disabled: page === last }),
       ),
     );

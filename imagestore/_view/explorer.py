@@ -90,16 +90,13 @@ class Explorer(anywidget.AnyWidget):
         visible = {card["id"] for card in self._page.get("cards", ())}
         self._ticks = {"count": len(self.selected), "ids": sorted(visible.intersection(map(str, self.selected)))}
 
-    def _shown(self, order: Ints | None, field: str) -> Selection:
-        return Selection(self._source().snapshot, order, field)
-
     def _change(self, enlarge: int | None = None, **changes: Any) -> None:
         """Draw the page with these settings changed. If that fails, nothing changes."""
         whole, old, order = self._source(), self._settings, self._order
         new, moved_on = replace(old, **changes), whole.snapshot.pin != self._pin
         if moved_on or (new.filters, new.sort, new.descending) != (old.filters, old.sort, old.descending):
             order = query.arrange(whole, new.filters, new.sort, new.descending)
-        shown = self._shown(order, new.field)
+        shown = Selection(whole.snapshot, order, new.field)
         new = replace(new, page=max(min(new.page, (len(shown) - 1) // new.page_size), 0))
         page = self._page if new == old and not moved_on else pages.page(whole, shown, new)
         large = None if enlarge is None or enlarge >= len(shown) else pages.enlarged(shown, enlarge, new)
@@ -128,6 +125,9 @@ class Explorer(anywidget.AnyWidget):
     def _on_page(self, number: int) -> None:
         self._change(page=number)
 
+    def _on_turn(self, by: int) -> None:
+        self._change(page=self._settings.page + by)
+
     def _on_filter(self, filters: list[list[str]]) -> None:
         self._change(filters=tuple(query.Filter(*parts) for parts in filters), page=0)
 
@@ -149,20 +149,34 @@ class Explorer(anywidget.AnyWidget):
     def _on_crop(self, crop: bool) -> None:
         self._change(crop=crop)
 
-    def _on_enlarge(self, ordinal: int | None) -> None:
-        self._change(ordinal, page=self._settings.page if ordinal is None else ordinal // self._settings.page_size)
+    def _on_enlarge(self, text: str | None) -> None:
+        if text is None:
+            self._change()
+        else:
+            self._enlarge(self._ordinal(self._id(text)))
+
+    def _on_step(self, by: int) -> None:
+        if self._enlarged:
+            self._enlarge(min(max(self._enlarged["ordinal"] + by, 0), self._page["count"] - 1))
+
+    def _enlarge(self, ordinal: int) -> None:
+        self._change(ordinal, page=ordinal // self._settings.page_size)
 
     def _on_jump(self, text: str) -> str:
-        self._on_sync()
         id_ = self._id(text)
+        self._change(page=self._ordinal(id_) // self._settings.page_size)
+        return str(id_)
+
+    def _ordinal(self, id_: int | str) -> int:
+        """How many images come before this one."""
+        self._on_sync()
         ordinal = position = int(self._source().index.find(parse_ids(id_))[0])
         if position != MISSING and self._order is not None:
             ordinal = next(iter(np.flatnonzero(self._order == position).tolist()), MISSING)
         if ordinal == MISSING:
             hidden = position != MISSING and self._settings.filters
             raise UnknownKeyError(f"The id {id_!r} {'does not pass the filters' if hidden else 'is not here'}.")
-        self._change(page=ordinal // self._settings.page_size)
-        return str(id_)
+        return ordinal
 
     def _on_select(self, texts: list[str], ticked: bool) -> None:
         self._on_sync()  # ids that were deleted meanwhile must not block this
@@ -188,5 +202,6 @@ def _one_box(selection: Selection, region: AnyRegion | None) -> AnyRegion | None
     if region is not None:
         if box_count(region) is not None:
             raise BadValueError("The explorer takes one box for all images. For a box per id, use show(ids, region).")
-        resolve(region, *(selection.reader.layout.size or (2**30, 2**30)))
+        shape = selection.snapshot.manifest.fields[selection.field].shape or (None, None)
+        resolve(region, shape[0] or 2**30, shape[1] or 2**30)
     return region

@@ -104,7 +104,7 @@ def _card(frame: Frame, picture: Image.Image | str, row: dict[str, Any], cell: t
         return card | {"error": printable(picture)}
     # An image shown pixel for pixel is there to be inspected, so it gets no JPEG artefacts.
     exact = cell == _ENLARGED and picture.size == (frame.width, frame.height)
-    return card | {"src": data_url(picture, exact=exact), "pixels": picture.width}
+    return card | {"src": data_url(picture, exact=exact)}
 
 
 def _code(region: AnyRegion | None) -> str | None:

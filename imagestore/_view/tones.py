@@ -85,7 +85,7 @@ def _look_like_labels(images: Sequence[Array]) -> bool:
     highest = same = pairs = 0
     for image in images:
         highest = max(highest, int(image.max(initial=0, where=image != _VOID)))
-        if highest >= 200 or image.min(initial=0) < -1:
+        if highest >= 64 or image.min(initial=0) < -1:
             return False
         equal = image[:, 1:] == image[:, :-1]
         # Pairs of zeros prove nothing: a faint spot on black has many.
