@@ -1,5 +1,6 @@
 """Turning pixels of any dtype into colours, and saying how that was done."""
 
+import colorsys
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -29,7 +30,15 @@ def _rgb(colour: str) -> Bytes:
     return np.frombuffer(bytes.fromhex(colour[1:]), np.uint8)
 
 
-_PALETTE = np.stack([_rgb(colour) for colour in _LABELS.split()])
+def _palette() -> Bytes:
+    """The colours of 1 to 255: the chosen ones, then hues a golden angle apart, and white for the void."""
+    chosen = [_rgb(colour) for colour in _LABELS.split()]
+    steps = range(len(chosen), _VOID - 1)
+    more = [colorsys.hsv_to_rgb(step * 0.618034 % 1, 0.85 - step % 3 / 5, 250 - step % 4 * 28) for step in steps]
+    return np.array([*chosen, *more, (255, 255, 255)]).astype(np.uint8)
+
+
+_PALETTE = _palette()
 
 
 def label_colours(labels: Array) -> Bytes:

@@ -118,7 +118,7 @@ class Notebook:
 
 
 @contextlib.contextmanager
-def notebook_in(folder, width=1280, height=1500, scale=1):
+def notebook_in(folder, width=1280, height=1100, scale=1):
     """Open a new notebook whose working directory is `folder`."""
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     cells = [nbformat.v4.new_code_cell() for _ in range(2)]

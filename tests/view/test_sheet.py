@@ -127,6 +127,11 @@ def test_small_integers_get_a_colour_each_but_dim_photographs_stay_grey(new_stor
     assert np.array_equal(tile(store.field("dim").show())[..., 1], np.floor(dim[0] / 16 * 255 + 0.5))
 
 
+def test_every_byte_has_a_label_colour_of_its_own(holding):
+    image = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    assert len(colours(tile(holding(image).show(contrast="labels")))) == 256
+
+
 @pytest.mark.parametrize(("count", "shown"), [(1, [0, 0, 0]), (2, [0, 1, 0]), (3, [0, 1, 2]), (13, [0, 1, 2])])
 def test_any_number_of_channels(holding, count, shown):
     image = random_images(1, (128, 128, count))[0]
