@@ -284,13 +284,13 @@ class Explorer {
     image.onload = () => image.classList.toggle("ims-sharp", 1.5 * image.naturalWidth <= (image.clientWidth || card.drawn[0]));
     const picture = h("div", "picture", { card }, image, h("div", "box"));
     picture.style.setProperty("--ims-aspect", card.drawn[0] / card.drawn[1]);
-    picture.onpointerdown = (start) => start.button === 0 && this.drag(picture, start, click);
     placeBox(picture, card.box);
-    return h("div", "stage", {}, picture);
+    return h("div", "stage", { onpointerdown: (start) => this.drag(picture, start, click) }, picture);
   }
 
   /** Follow a press on a picture: a drag draws the same box on every card, and anything less is a click. */
   drag(picture, start, click) {
+    if (start.button !== 0) return;
     start.preventDefault();
     this.root.focus({ preventScroll: true });
     picture.setPointerCapture(start.pointerId);
@@ -310,11 +310,13 @@ class Explorer {
     };
   }
 
-  tick(card) {
-    const onclick = (event) => this.toggle(card, event);
-    const onmousedown = (event) => event.stopPropagation(); // with Shift, JupyterLab would select cells
-    const ariaLabel = `Select ${card.name}`;
-    return h("button", "tick", { type: "button", role: "checkbox", ariaLabel, card, onclick, onmousedown }, icon("tick"));
+  /** The circle that selects a card. If it lies over a picture, a drag may start on it: corners are common crops. */
+  tick(card, picture) {
+    const toggle = (event) => this.toggle(card, event);
+    const tick = h("button", "tick", { type: "button", role: "checkbox", ariaLabel: `Select ${card.name}`, card }, icon("tick"));
+    if (picture) tick.onpointerdown = (start) => this.drag(picture, start, toggle);
+    tick.onclick = (event) => (!picture || !event.detail) && toggle(event); // no detail means the keyboard
+    return tick;
   }
 
   card(card) {
@@ -325,7 +327,9 @@ class Explorer {
       h("span", "value", { title: `${name}: ${text}` }, named && faint(`${name} `), text),
     );
     const name = h("button", "name", { type: "button", title: card.name, onclick: enlarge }, h("bdi", "", {}, card.name));
-    return h("div", "card", { card }, this.stage(card, click), this.tick(card), h("div", "caption", {}, name, values));
+    const stage = this.stage(card, click);
+    const tick = this.tick(card, stage.querySelector(".ims-picture"));
+    return h("div", "card", { card }, stage, tick, h("div", "caption", {}, name, values));
   }
 
   drawLarge() {

@@ -107,12 +107,12 @@ def test_a_dragged_box_crops_the_page_and_can_be_copied(notebook, explorer):
     assert np.array_equal([pixels(image) for image in explorer.locator("img").all()], IMAGES[:24, 10:30, 12:46])
     control(explorer, "Copy the region").click()
     assert notebook.page.evaluate("navigator.clipboard.readText()") == code == notebook.value("explorer.region")
-    notebook.drag(explorer.locator(".ims-picture").first, (8.5 / 34, 9.5 / 20), (1.2, 1.2))  # within the crop
-    expect(explorer.locator(".ims-code")).to_have_text("Region(top=19, left=20, height=11, width=26)")
+    notebook.drag(explorer.locator(".ims-picture").first, (2.5 / 34, 3.5 / 20), (1.2, 1.2))  # from its circle
+    expect(explorer.locator(".ims-code")).to_have_text("Region(top=13, left=14, height=17, width=32)")
     explorer.get_by_text("Boxes").click()
     expect(explorer.locator(".ims-box:visible")).to_have_count(24)
     box, picture = (explorer.locator(name).last.bounding_box() for name in (".ims-box", ".ims-picture"))
-    assert (box["x"] - picture["x"]) / picture["width"] * 60 == pytest.approx(20, abs=0.5)
+    assert (box["x"] - picture["x"]) / picture["width"] * 60 == pytest.approx(14, abs=0.5)
 
 
 def test_enlarging(notebook, explorer):
@@ -136,7 +136,7 @@ def test_selected_ids_reach_python_and_edits_reach_the_page(notebook, explorer):
     explorer.locator(".ims-tick").nth(1).click()
     explorer.locator(".ims-tick").nth(3).click(modifiers=["Shift"])
     control(explorer, "Next page").click()
-    control(explorer, f"Select {FIRST + 24}").click()
+    control(explorer, f"Select {FIRST + 24}").press("Space")
     expect(explorer.get_by_text("4 selected")).to_be_visible()
     wanted = str([FIRST + row for row in (1, 2, 3, 24)])
     control(explorer, "Copy the selected ids").click()

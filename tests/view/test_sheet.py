@@ -198,6 +198,7 @@ def test_a_huge_image_is_read_only_in_part(new_store, monkeypatch, shape, tiles)
     ys, xs = grid.spaced(5, shape[0] - 5, 50), grid.spaced(7, shape[1] - 7, 60)
     monkeypatch.setattr(grid, "_BYTES_A_STEP", 2000)
     assert np.array_equal(grid.read_grid(store._selection, 0, ys, xs, (0,))[..., 0], image[np.ix_(ys, xs)])
+    monkeypatch.undo()
     read, gather = [], FieldReader._run
     monkeypatch.setattr(FieldReader, "_run", lambda *given: read.append(given[1].nbytes) or gather(*given))
     for look in (store.show, store._repr_html_):
