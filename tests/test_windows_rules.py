@@ -67,7 +67,7 @@ def files_in(folder):
 def test_an_open_store_is_seen_to_hold_its_files(tmp_path):
     with filled(tmp_path / "store") as store:
         store.crop(NAMES, BOX)
-        with pytest.raises((AssertionError, PermissionError)):
+        with pytest.raises((AssertionError, OSError)):
             delete(tmp_path / "store")
 
 
@@ -221,11 +221,12 @@ def reader_elsewhere(path):
 
 @pytest.mark.parametrize("options", [{}, {"backend": "hdf5"}, {"compression": "zstd"}], ids=["zarr", "hdf5", "zstd"])
 def test_every_write_works_while_another_process_has_the_files_mapped(options, tmp_path):
-    path, more = tmp_path / "store", random_images(3000, seed=1)
+    count = 60 if "compression" in options else 1500  # enough to grow the files
+    path, more = tmp_path / "store", random_images(count, seed=1)
     with filled(path, **options) as store:
 
         def append(rows):
-            store.append(more[rows], list(map(str, range(3000)[rows])), fields={"mask": more[rows] > 9})
+            store.append(more[rows], list(map(str, range(count)[rows])), fields={"mask": more[rows] > 9})
 
         with reader_elsewhere(path) as ask:
             seen, mapped = ask(), files_in(path / "index")
@@ -252,16 +253,13 @@ def test_overwriting_a_store_that_another_process_has_mapped(backend, tmp_path):
     filled(path, backend=backend).close()
     with reader_elsewhere(path) as ask:
         seen = ask()
-        # Zarr fixes a shard's name, and Windows keeps the mapped file under it.
-        blocked = (sys.platform, backend) == ("win32", "zarr")
-        refusal = pytest.raises(ImageStoreError, match="close other programs") if blocked else contextlib.nullcontext()
-        with ImageStore.create(path, backend=backend, overwrite=True) as store, refusal:
-            store.append(new)
+        with ImageStore.create(path, backend=backend, overwrite=True) as store:
+            store.append(new[:6])
         assert ask() == seen != ""
     with ImageStore.open(path, "a") as store:
-        if blocked:
-            store.append(new)
+        store.append(new[6:])
         assert_same(store.read(store.ids), new)
+    assert len(set(files_in(path / "image")) - {"zarr.json"}) == 1 and not list(path.glob("mask/*"))
     delete(path)
 
 

@@ -7,6 +7,8 @@ a store's folder, even other stores, so we only delete names of our own making i
 import contextlib
 import os
 import re
+import secrets
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +23,7 @@ from imagestore._snapshot import read_manifest
 from imagestore._write.lock import QUEUE_LOCK, WRITE_LOCK
 
 _CLAIM = ".imagestore-claim"
+_SET_ASIDE = r"[0-9a-f]{32}\.old"
 _HALF_WRITTEN = {name + _files.TEMPORARY for name in (zarr.METADATA, hdf5.JOINED, MANIFEST)}
 
 
@@ -103,6 +106,11 @@ def sweep(folder: LocalFolder, manifest: Manifest, *, durable: bool) -> None:
 
 def _removed(path: Path) -> bool:
     with contextlib.suppress(PermissionError):  # on Windows, a reader still has it mapped
+        if sys.platform == "win32" and path.name.startswith("c."):
+            # A new shard may need this name. A mapped file cannot be deleted there, but it can be renamed.
+            aside = path.with_name(f"{secrets.token_hex(16)}.old")
+            _files.rename(path, aside)
+            path = aside
         _files.remove(path, patience=0)
         return True
     return False
@@ -153,7 +161,7 @@ def _in_index(path: Path, manifest: Manifest) -> Iterator[Path]:
 def _in_field(path: Path, manifest: Manifest) -> Iterator[Path]:
     field = manifest.fields.get(path.name)
     for name in _unlisted(path, {segment.name for segment in field.segments} if field else set()):
-        if name in _HALF_WRITTEN or re.fullmatch(SEGMENT_NAME, name):
+        if name in _HALF_WRITTEN or re.fullmatch(f"{SEGMENT_NAME}|{_SET_ASIDE}", name):
             yield path / name
 
 
