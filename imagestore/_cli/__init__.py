@@ -7,6 +7,7 @@ import warnings
 import click
 
 from imagestore._cli.crop import crop
+from imagestore._cli.demo import demo
 from imagestore._cli.export import export
 from imagestore._cli.info import info
 from imagestore._cli.migrate import migrate
@@ -28,6 +29,7 @@ def commands() -> None:
 
 
 commands.add_command(crop)
+commands.add_command(demo)
 commands.add_command(export)
 commands.add_command(info)
 commands.add_command(migrate)

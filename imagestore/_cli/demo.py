@@ -1,0 +1,43 @@
+"""`imagestore demo`."""
+
+import tempfile
+from pathlib import Path
+
+import click
+
+from imagestore import _native
+from imagestore._describe import human_bytes
+from imagestore._migrate import migrate
+
+
+@click.command()
+@click.option("--batches", type=click.IntRange(1), default=3, show_default=True, help="How many pickles to make.")
+@click.option("--images", type=click.IntRange(1), default=2000, show_default=True, help="Images in each.")
+def demo(batches: int, images: int) -> None:
+    """Crop images from pickles and from a store, and compare.
+
+    Everything is made in a temporary folder and deleted afterwards.
+
+    \b
+    Example:
+      imagestore demo --batches 5 --images 4000
+    """
+    from imagestore import _demo
+
+    size = human_bytes(batches * images * _demo.SIDE**2)
+    with tempfile.TemporaryDirectory(prefix="imagestore-demo-") as folder:
+        click.echo(f"Making {batches} pickles of {images:,} images of {_demo.SIDE}x{_demo.SIDE} ({size})...")
+        paths = _demo.make_pickles(Path(folder), batches, images)
+        click.echo("Migrating them to a store...")
+        with migrate(paths, Path(folder, "demo.zarr")) as store:
+            click.echo(f"Cropping 50x50 from every image, both ways (gather: {_native.gather_name()})...")
+            theirs, ours = _demo.compare(paths, store)
+    click.echo(f"The pixels agree.\n\n{'':<12}{'time a batch':>14}{'private memory':>17}{'Python objects':>17}")
+    for name, cost in (("pickle", theirs), ("imagestore", ours)):
+        milliseconds, memory = f"{cost.seconds_a_batch * 1e3:,.1f} ms", human_bytes(cost.private_bytes)
+        click.echo(f"{name:<12}{milliseconds:>14}{memory:>17}{cost.allocations:>17,}")
+    click.echo(
+        f"\nimagestore ran at {theirs.seconds_a_batch / ours.seconds_a_batch:,.0f}x the speed. It also mapped "
+        f"{human_bytes(ours.cached_bytes)} of page cache.\nRSS counts that, but it is no leak: the system takes it "
+        "back whenever it needs the memory."
+    )
