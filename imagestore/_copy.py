@@ -11,13 +11,12 @@ import numpy as np
 
 from imagestore._arrays import Ints
 from imagestore._errors import BadTypeError, BadValueError, DamagedStoreError, PathNotFoundError
-from imagestore._folder import Folder, LocalFolder
+from imagestore._folder import Folder, LocalFolder, is_url
 from imagestore._index.table import Index
 from imagestore._layout import MAIN_FIELD, Field
 from imagestore._manifest import FieldEntry
 from imagestore._progress import progress
 from imagestore._region import AnyRegion, box_count, part_of
-from imagestore._remote.url import is_url
 from imagestore._selection import Selection
 from imagestore._snapshot import read_manifest
 from imagestore._verify import read_checked

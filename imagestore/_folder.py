@@ -57,6 +57,11 @@ class Folder(Protocol):
         """
 
 
+def is_url(path: object) -> bool:
+    """Whether a user's path names something that is not on this machine's file system."""
+    return isinstance(path, str) and "://" in path
+
+
 def check_segment(where: str, segment: Segment, size: int, stamp: bytes) -> None:
     """Refuse a file that is not the one committed: its bytes would pass for pixels, or crash a reader."""
     if size < segment.size:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from imagestore._errors import BadValueError
 
@@ -14,11 +14,6 @@ _URL = re.compile(
     r"(?P<query>\?.*)?",
     re.IGNORECASE,
 )
-
-
-def is_url(path: Any) -> bool:
-    """Whether a user's path names something that is not on this machine's file system."""
-    return isinstance(path, str) and "://" in path
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from imagestore._errors import BadTypeError, BadValueError
-from imagestore._folder import Folder, LocalFolder
+from imagestore._folder import Folder, LocalFolder, is_url
 from imagestore._foreign import ForeignFile
 from imagestore._manifest import INDEX_NAME, MANIFEST, SEGMENT_NAME
-from imagestore._remote.url import Url, is_url
+from imagestore._remote.url import Url
 
 if TYPE_CHECKING:
     from imagestore._remote.folder import RemoteFolder
