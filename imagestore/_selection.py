@@ -169,6 +169,8 @@ class Selection:
             pad = None
         elif pad is None:
             raise self._outside(positions, places, boxes, int(np.argmax(padding.outside(places, boxes))))
+        if len(positions) * boxes.height * boxes.width > reader.many_pixels:
+            reader.check(places)
         shape = (len(positions), boxes.height, boxes.width, *reader.layout.channels)
         out = np.empty(shape, reader.layout.dtype) if out is None else checked_out(out, shape, reader.layout.dtype)
         reader.crop(out, places, boxes, pad)

@@ -11,7 +11,12 @@ from imagestore._errors import BadTypeError, BadValueError, ImageStoreError
 from imagestore._index import arrow
 
 OURS = "imagestore:"  # starts the names of the columns that users do not see
-_OFFERED = "numbers, bools, strings, bytes, times, or vectors of numbers that all have one length"
+# A missing vector takes as much memory as any other, so without a limit a tiny store could ask for any amount.
+_LONGEST_VECTOR, _MOST_AXES = 65_536, 8
+_OFFERED = (
+    "numbers, bools, strings, bytes, times, or vectors of numbers that all have one length, "
+    f"of at most {_LONGEST_VECTOR:,}; anything larger belongs in a field"
+)
 
 
 def parse_columns(columns: Any, count: int) -> dict[str, pa.Array]:
@@ -111,8 +116,11 @@ def is_offered(kind: pa.DataType) -> bool:
     """Whether a column may have this type."""
     if kind in (pa.null(), pa.large_string(), pa.large_binary()):
         return True
-    while pa.types.is_fixed_size_list(kind) and kind.list_size > 0:
-        kind = kind.value_type
+    length, axes = 1, 0
+    while pa.types.is_fixed_size_list(kind):
+        length, axes, kind = length * kind.list_size, axes + 1, kind.value_type
+        if not 0 < length <= _LONGEST_VECTOR or axes > _MOST_AXES:
+            return False
     return _is_number(kind) or kind == pa.bool_() or pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
 
 

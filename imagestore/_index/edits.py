@@ -44,7 +44,10 @@ def appended(index: Index, columns: Columns) -> Index:
         count, size = count + len(parts[-1]), size + parts[-1].entry.size
         if count > LARGEST_PART_ROWS or size > LARGEST_PART_BYTES:
             break
-        merging.insert(0, parts.pop().columns())
+        part = parts.pop()
+        merging.insert(0, part.columns())
+        if merging[0].keys() - {*schema.names, *columns}:
+            raise part.damaged("it has a column that the manifest does not list")
     if count:
         parts.append(Part.of(_joined(schema, merging)))
     return Index(schema, parts)

@@ -11,8 +11,9 @@ from imagestore._arrays import Array, Ints
 from imagestore._errors import DamagedStoreError
 from imagestore._folder import Folder
 from imagestore._index import arrow
-from imagestore._index.columns import OURS
+from imagestore._index.columns import OURS, is_offered
 from imagestore._index.ids import Ids, are_strings, keys_of
+from imagestore._index.ipc import first_batch
 from imagestore._manifest import INDEX_FOLDER, PartEntry
 
 KEY, ORDER = f"{OURS}key", f"{OURS}order"
@@ -41,6 +42,12 @@ OUR_TYPES = {
 
 def _counts_up(values: Ints) -> bool:
     return int(values[-1]) - int(values[0]) == len(values) - 1 and bool((values[1:] > values[:-1]).all())
+
+
+def _is_sound(name: str, values: pa.Array) -> bool:
+    if name.startswith(OURS):
+        return bool(values.type == OUR_TYPES.get(name.rsplit(":", 1)[1]) and not values.null_count)
+    return values.type in (pa.int64(), pa.large_string()) if name == "id" else is_offered(values.type)
 
 
 class Part:
@@ -106,7 +113,9 @@ class Part:
         if google_crc32c.value(np.frombuffer(self.data or b"", np.uint8)) != self.entry.crc:
             raise self.damaged("its checksum does not match")
         try:
-            batch = pa.ipc.open_file(self.data).get_batch(0)
+            batch = first_batch(self.data)
+            if len(set(names := batch.schema.names)) < len(names) or not all(map(_is_sound, names, batch.columns)):
+                raise ValueError("its columns are not ones that we write")
             batch.validate(full=True)  # Arrow trusts the offsets of strings from here on
         except (pa.ArrowException, OSError, ValueError) as error:
             raise self.damaged(error) from None

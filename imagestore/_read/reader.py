@@ -1,5 +1,6 @@
 """Reading the pixels of one field of one snapshot."""
 
+import math
 from bisect import bisect_right
 from typing import Any
 
@@ -14,9 +15,12 @@ from imagestore._read import padding
 from imagestore._read.gather import Copies
 from imagestore._read.plain import PlainSegments
 from imagestore._read.plan import Places, plan
-from imagestore._read.segments import MappedSegments
+from imagestore._read.segments import MappedSegments, check_file
 from imagestore._read.zstd import gather_compressed
 from imagestore._region import Boxes
+
+_MANY_BYTES = 256 << 20  # before a read takes this much memory, the files must show that they hold its images
+_BYTES_A_COPY = 128  # in a plan
 
 
 class FieldReader:
@@ -26,6 +30,7 @@ class FieldReader:
         self.folder, self.layout, self.segments = folder, layout, segments
         self.files = (MappedSegments if folder.mapped else PlainSegments)(folder, names, segments)
         self.rows = segments[-1].start + segments[-1].rows if segments else 0
+        self.many_pixels = _MANY_BYTES / (layout.pixel_bytes + _BYTES_A_COPY / math.prod(layout.tile or [math.inf]))
         self._starts = [segment.start for segment in segments]
         self._first_cells = np.array(self._starts, np.int64) * layout.cells_per_row
         self._cell_counts = np.array([segment.rows for segment in segments], np.int64) * layout.cells_per_row
@@ -66,8 +71,22 @@ class FieldReader:
     def check(self, places: Places) -> None:
         """Refuse images that the files cannot hold, before memory is set aside for them."""
         rows = self.layout.rows(places.height, places.width)
-        if np.any((places.height < 1) | (places.width < 1) | (places.rows > self.rows - rows)):
+        sound = not np.any(
+            (places.height < 1) | (places.width < 1) | (places.rows < 0) | (places.rows > self.rows - rows)
+        )
+        if not (sound and self._are_backed(places.rows, np.broadcast_to(rows, places.rows.shape))):
             raise self._damaged("the index lists an image that is not in the files")
+
+    def _are_backed(self, starts: Ints, rows: Ints) -> bool:
+        """Whether files of the stated lengths hold these rows. A small read may as well find out as it goes."""
+        if rows.sum(dtype=float) * math.prod(self.layout.row_shape[:2]) <= self.many_pixels:
+            return True
+        first, last = np.searchsorted(self._starts[1:], [starts, starts + rows - 1], "right")
+        for number in {n for low, high in np.unique([first, last], axis=1).T for n in range(low, high + 1)}:
+            if self.folder.size(self.files.names[number]) < self.segments[number].size:
+                check_file(self.folder, self.files.names[number], self.segments[number])
+        before = np.cumsum([0, *(segment.rows for segment in self.segments)])
+        return bool((rows <= before[last + 1] - before[first]).all())
 
     def _fill(self, out: Array, places: Places, boxes: Boxes, at: Ints) -> None:
         pixel = self.layout.pixel_bytes
