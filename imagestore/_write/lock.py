@@ -79,7 +79,8 @@ class WriteLock(LockFile):
     def wait(self, timeout: float) -> None:
         """Take the lock, after the writer that was already waiting for it."""
         root, deadline = self.folder.root, time.monotonic() + timeout
-        if any(file.holder == threading.get_ident() and file.path == self.path for file in _open_files()):
+        held = [file for file in _open_files() if file.holder == threading.get_ident() and file.path == self.path]
+        if any(os.path.sameopenfile(file.fileno(), self.fileno()) for file in held):
             raise LockTimeoutError(
                 f"This thread has a transaction open on {root} through another handle, so waiting would never "
                 "end. Write through that handle, or after its block."

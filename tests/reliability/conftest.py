@@ -36,6 +36,8 @@ def some(request):
     def choose(cases, count):
         cases = list(cases)
         assert cases
-        return cases if request.param == "all" else cases[:: -max(len(cases) // count, 1)][:count]
+        if request.param == "all" or len(cases) <= count:
+            return cases
+        return [cases[number * len(cases) // count - 1] for number in range(1, count + 1)]
 
     return choose

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from unittest.mock import patch
 
 import numpy as np
-import psutil
 
 import imagestore
 from imagestore import ImageStore
@@ -200,17 +199,6 @@ def handle_on(path):
     """A handle for writing, or None if there is no store."""
     with ImageStore.open(path, "a") if (path / "imagestore.json").exists() else contextlib.nullcontext() as store:
         yield store
-
-
-def act_until_killed(name, options, path, moment):
-    """What a child process runs. Nothing is cleaned up: this is SIGKILL, or TerminateProcess."""
-
-    def kill(operation):
-        if len(done) == moment:
-            psutil.Process().kill()
-
-    with small_files(), handle_on(path) as store, watching(path.parent, kill) as done:
-        SCENARIOS[name].act(path, options, store)
 
 
 def manifest_of(path):

@@ -4,16 +4,14 @@ import contextlib
 import errno
 import fnmatch
 import itertools
-import multiprocessing
 import os
 import shutil
-import sys
 import warnings
 
 import pytest
 
 from imagestore import ImageStoreError
-from tests.reliability import scenarios
+from tests.reliability import scenarios, workers
 from tests.reliability.disk import Disk, plant, tree_of, watching
 from tests.reliability.scenarios import OPTIONS, SCENARIOS, SEQUELS, check_recovery, contents, handle_on
 
@@ -106,14 +104,6 @@ def test_a_power_cut_leaves_the_last_commit_or_the_next(tmp_path, name, kind, so
     trial.check_power_cuts(worst_after_return + some(cuts, 4))
 
 
-def _processes():
-    if sys.platform != "linux":
-        return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")  # only because it starts them faster
-    context.set_forkserver_preload([scenarios.__name__, "imagestore._migrate.api", "filelock", "h5py", "pandas"])
-    return context
-
-
 @pytest.mark.parametrize(("name", "kind"), CASES)
 def test_a_killed_writer_leaves_the_last_commit_or_the_next(tmp_path, name, kind, some):
     trial = Trial(tmp_path, name, kind)
@@ -121,7 +111,9 @@ def test_a_killed_writer_leaves_the_last_commit_or_the_next(tmp_path, name, kind
     middle = len(moments) * (1 + CASES.index((name, kind)) % 3) // 4
     for moment in some(moments[middle:] + moments[:middle], 1):
         with trial.store_in(trial.start, f"Killed before {trial.operations[moment]}") as path:
-            writer = _processes().Process(target=scenarios.act_until_killed, args=(name, trial.options, path, moment))
+            writer = workers.PROCESSES.Process(
+                target=workers.act_until_killed, args=(name, trial.options, path, moment)
+            )
             writer.start()
             writer.join()
             assert writer.exitcode not in (0, 1), "it should have been killed"

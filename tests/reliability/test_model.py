@@ -1,0 +1,226 @@
+"""Every operation, in random order, against a dict of arrays."""
+
+import contextlib
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import seed as seeded
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from imagestore import DamagedStoreError, ImageStore, Region
+from tests.kinds import KINDS, assert_same, refused, stock_images
+
+SEEDS = st.integers(0, 2**32)
+has_rows = precondition(lambda machine: machine.rows)
+between_transactions = precondition(lambda machine: not machine.open_transactions)
+
+
+class RollBackError(Exception):
+    pass
+
+
+def check(store, rows):
+    """`rows` has the image, the mask and the label of each id, in order."""
+    assert store.ids.tolist() == list(rows)
+    if rows:
+        images, masks, labels = zip(*rows.values(), strict=True)
+        assert_same(store.read(store.ids), images)
+        if masks[0] is not None:
+            assert_same(store.field("mask").read(store.ids), masks)
+        index = store.index
+        assert index["label"].to_pylist() == list(labels) if "label" in index.column_names else set(labels) == {None}
+
+
+class Machine(RuleBasedStateMachine):
+    """`rows` is what writes build on, and `committed` is what a reader may see."""
+
+    def __init__(self, kind, paths):
+        super().__init__()
+        self.kind, self.paths = kind, paths
+        self.store, self.open_transactions, self.snapshots = None, [], []
+
+    @initialize(text_ids=st.booleans(), masks=st.booleans(), channels=st.sampled_from([(), (3,)]), seed=SEEDS)
+    def create(self, text_ids, masks, channels, seed):
+        self.text_ids, self.masks, self.channels = text_ids, masks, channels
+        self.dtype, self.path = ("uint8", "int16", "float32")[seed % 3], next(self.paths)
+        self.start_afresh()
+        self.append(seed, 3, counted=seed % 2, labelled=False)
+
+    def start_afresh(self, **overwrite):
+        self.store = ImageStore.create(self.path, **self.kind.options(self.channels), **overwrite)
+        self.rows, self.committed, self.next_id = {}, {}, 0
+
+    def teardown(self):
+        while self.open_transactions:
+            self.end_transaction(commit=False)
+        self.forget_snapshots()
+        if self.store is not None:
+            self.store.close()
+
+    def forget_snapshots(self):
+        while self.snapshots:
+            self.snapshots.pop()[0].close()
+
+    def wrote(self):
+        if not self.open_transactions:
+            self.committed = dict(self.rows)
+
+    def some_ids(self, seed, rows):
+        random = np.random.default_rng(seed)
+        return [list(rows)[at] for at in random.permutation(len(rows))[: random.integers(1, 9)]]
+
+    @rule(seed=SEEDS, count=st.sampled_from([0, 1, 1, 2, 5, 19]), counted=st.booleans(), labelled=st.booleans())
+    def append(self, seed, count, counted, labelled):
+        images = self.kind.images(count, self.channels, self.dtype, seed)
+        masks = self.kind.images(count, (), "uint8", seed) if self.masks else None
+        pool = np.random.default_rng(seed).permutation(len(self.rows) + 2 * count).tolist()  # so deleted ids return
+        ids = [id_ for id_ in (f"é{n}" if self.text_ids else n - 3 for n in pool) if id_ not in self.rows][:count]
+        counted = counted and not self.text_ids
+        labels = np.arange(count) + seed
+        got = self.store.append(
+            images,
+            None if counted else ids,
+            columns={"label": labels} if labelled else None,
+            fields={"mask": masks} if self.masks else None,
+        ).tolist()
+        assert got == (list(range(self.next_id, self.next_id + count)) if counted else ids)
+        for at, id_ in enumerate(got):
+            self.rows[id_] = images[at], masks[at] if self.masks else None, int(labels[at]) if labelled else None
+            self.next_id = self.next_id if self.text_ids else max(self.next_id, id_ + 1)
+        self.wrote()
+
+    @has_rows
+    @rule(seed=SEEDS)
+    def refuse_bad_writes(self, seed):
+        taken, unknown = self.some_ids(seed, self.rows)[0], "unknown" if self.text_ids else 10**9
+        image, mask, _ = self.rows[taken]
+        with refused(ValueError, "already in"):
+            self.store.append([image] * 2, [unknown, taken], fields={"mask": [mask] * 2} if self.masks else None)
+        with refused(KeyError, "is not in"):
+            self.store.delete([taken, unknown])
+
+    @has_rows
+    @rule(seed=SEEDS)
+    def update(self, seed):
+        ids = self.some_ids(seed, self.rows)
+        self.store.update(ids, {"label": -np.arange(len(ids))})
+        self.rows |= {id_: (*self.rows[id_][:2], -at) for at, id_ in enumerate(ids)}
+        self.wrote()
+
+    @has_rows
+    @rule(seed=SEEDS)
+    def delete(self, seed):
+        ids = self.some_ids(seed, self.rows)
+        self.store.delete(ids)
+        self.rows = {id_: row for id_, row in self.rows.items() if id_ not in ids}
+        self.wrote()
+
+    @rule()
+    def prune(self):
+        self.store.prune()
+        for snapshot in self.snapshots:
+            snapshot[3] = True
+
+    @precondition(lambda machine: len(machine.open_transactions) < 2)
+    @rule()
+    def begin_transaction(self):
+        stack = contextlib.ExitStack()
+        stack.enter_context(self.store.transaction())
+        self.open_transactions.append((stack, dict(self.rows), self.next_id))
+
+    @precondition(lambda machine: machine.open_transactions)
+    @rule(commit=st.booleans())
+    def end_transaction(self, commit):
+        stack, rows, next_id = self.open_transactions.pop()
+        with contextlib.suppress(RollBackError), stack:
+            if not commit:
+                self.rows, self.next_id = rows, next_id
+                raise RollBackError
+        self.wrote()
+
+    @between_transactions
+    @rule(seed=SEEDS, mmap=st.booleans())
+    def write_through_another_handle(self, seed, mmap):
+        first, self.store = self.store, ImageStore.open(self.path, "a", mmap=mmap)
+        before = self.committed
+        with first:
+            self.append(seed, 2, counted=True, labelled=True)
+            check(first, before)
+            first.refresh()
+            check(first, self.committed)
+
+    @between_transactions
+    @rule(seed=SEEDS, kind=st.sampled_from(KINDS))
+    def copy(self, seed, kind):
+        if self.rows and kind.variable == self.kind.variable:
+            ids, self.path, self.kind = self.some_ids(seed, self.rows), next(self.paths), kind
+            with self.store:
+                self.store = self.store.select(ids).copy(self.path, **kind.options(self.channels))
+            self.rows = {id_: self.rows[id_] for id_ in ids}
+            self.wrote()
+
+    @between_transactions
+    @rule()
+    def overwrite(self):
+        self.forget_snapshots()
+        pickled = pickle.dumps(self.store)
+        self.store.close()
+        self.start_afresh(overwrite=True)
+        with refused(DamagedStoreError, "overwritten"):
+            pickle.loads(pickled)
+
+    @rule()
+    def keep_a_snapshot(self):
+        may_be_pruned = bool(self.open_transactions)
+        self.snapshots.append([ImageStore.open(self.path), pickle.dumps(self.store), self.committed, may_be_pruned])
+
+    @precondition(lambda machine: machine.snapshots)
+    @rule()
+    def read_old_snapshots(self):
+        for handle, pickled, rows, may_be_pruned in self.snapshots:
+            check(handle, rows)
+            try:
+                with pickle.loads(pickled) as loaded:
+                    check(loaded, rows)
+            except DamagedStoreError as error:
+                assert may_be_pruned and "pruned" in str(error)  # noqa: PT017
+
+    @precondition(lambda machine: machine.committed)
+    @rule(seed=SEEDS)
+    def crop_and_filter(self, seed):
+        ids, random = self.some_ids(seed, self.committed) * 2, np.random.default_rng(seed)
+        (height, width), (tops, lefts) = random.integers(1, 11, 2), random.integers(11, size=(2, len(ids)))
+        wanted = [self.committed[id_][0][y:, x:][:height, :width] for id_, y, x in zip(ids, tops, lefts, strict=True)]
+        assert_same(self.store.crop(ids, Region(top=tops, left=lefts, height=height, width=width)), wanted)
+        mask = random.random(len(self.committed)) < 0.5
+        check(self.store.where(mask), dict(itertools.compress(self.committed.items(), mask)))
+
+    @precondition(lambda machine: machine.committed)
+    @rule()
+    def verify_and_read_with_the_stock_library(self):
+        self.store.verify()
+        assert_same(stock_images(self.path, self.store), [row[0] for row in self.committed.values()])
+
+    @invariant()
+    def shows_the_last_commit(self):
+        check(self.store, self.committed)
+        with ImageStore.open(self.path) as other:
+            check(other, self.committed)
+
+
+@pytest.mark.parametrize("examples", [3, pytest.param(12, marks=pytest.mark.slow)])
+def test_every_operation_against_a_dict(tmp_path, kind, examples, small_shards):
+    paths = (tmp_path / str(number) for number in itertools.count())
+    machine = seeded(KINDS.index(kind) * 1000 + examples)(lambda: Machine(kind, paths))
+    run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=25))
