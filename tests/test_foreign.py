@@ -16,6 +16,7 @@ from click.testing import CliRunner
 
 from imagestore import DamagedStoreError, ImageStore, ImageStoreError, Region
 from imagestore._cli.info import info
+from imagestore._cli.migrate import migrate
 from imagestore._layout import DTYPES
 from tests.kinds import random_images
 
@@ -65,6 +66,8 @@ def test_the_reading_api_gives_the_files_pixels_and_writes_nothing(path, save, m
         crops = store.crop(ids, Region(top=tops, left=2, height=10, width=5))
         assert np.array_equal(crops, [IMAGES[i, y : y + 10, 2:7] for i, y in zip(ids, tops, strict=True)])
         assert store.where(pc.field("id") > 27).ids.tolist() == [28, 29]
+        for batch in store.batches(8, np.s_[2:9, 3:7], shuffle=True):
+            assert np.array_equal(batch["image"], IMAGES[batch["id"], 2:9, 3:7])
         view = pickle.loads(pickle.dumps(store.select([5, 3])))
         assert np.array_equal(view.read(view.ids), IMAGES[[5, 3]])
         view.close()
@@ -289,6 +292,29 @@ def test_the_command_is_ready_to_paste(path):
     command = shlex.split(str(caught.value).splitlines()[-1])
     store = str(path.with_suffix(".zarr"))
     assert command == ["imagestore", "migrate", str(path), store, "--images", "train/images", "--layout", "CHW"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="splits the command as a POSIX shell does")
+@pytest.mark.parametrize(
+    ("write", "wanted"),
+    [
+        (lambda path: save_hdf5(path, IMAGES, compression="gzip"), IMAGES),
+        (lambda path: save_hdf5(path, np.moveaxis(IMAGES, 3, 1)), IMAGES),
+        (lambda path: save_hdf5(path, IMAGES.astype(">u2")), IMAGES.astype("u2")),
+        (lambda path: save_npy(path, np.asfortranarray(IMAGES)), IMAGES),
+        (lambda path: save_npy(path, IMAGES[0]), IMAGES[0]),
+    ],
+    ids=["compressed", "planar", "big-endian", "fortran", "narrow"],
+)
+def test_the_command_makes_a_store_of_the_file(path, write, wanted):
+    write(path)
+    with pytest.raises(ImageStoreError) as caught:
+        ImageStore.open(path)
+    command = shlex.split(str(caught.value).splitlines()[-1])
+    result = CliRunner().invoke(migrate, command[2:])
+    assert result.exit_code == 0, result.output
+    with ImageStore.open(command[3]) as store:
+        assert np.array_equal(store.read(store.ids), wanted)
 
 
 def test_a_file_that_is_being_written_is_refused(path):

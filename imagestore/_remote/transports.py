@@ -18,7 +18,8 @@ from imagestore._remote.failures import ReplyError
 from imagestore._remote.url import Url
 
 _OPEN_FILES = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
-AT_ONCE = 128 if not 0 < _OPEN_FILES < 1024 else max(_OPEN_FILES // 8, 1)  # requests, each with a socket
+# Requests, each with a socket. A usual batch then waits for one round trip.
+AT_ONCE = max(_OPEN_FILES // 8, 1) if 0 < _OPEN_FILES < 2048 else 256
 _SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE = 10, 30
 _SECONDS_A_LINK = 300
 _PLAIN_S3_OPTIONS = {

@@ -43,3 +43,19 @@ def check_workers(store, images, method):
     for worker in workers:
         worker.join()
     assert np.array_equal(store.read(store.ids), images)
+
+
+def check_data_loader(store, images, method):
+    """Two epochs, with new workers for each, while the parent reads too."""
+    torch = pytest.importorskip("torch")
+    from imagestore.torch import FeedDataset
+
+    dataset = FeedDataset(store, 5, np.s_[2:9, 3:11], shuffle=True)
+    loader = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context=method)
+    for _ in range(2):
+        seen = []
+        for batch in loader:
+            seen += batch["id"].tolist()
+            assert np.array_equal(batch["image"].numpy(), images[batch["id"].numpy(), 2:9, 3:11])
+            assert np.array_equal(store[seen[-1]], images[seen[-1]])
+        assert sorted(seen) == list(range(len(images)))

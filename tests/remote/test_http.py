@@ -17,7 +17,7 @@ from imagestore import DamagedStoreError, ImageStore, ImageStoreError, Region
 from imagestore._describe import describe
 from tests.kinds import assert_same, random_images
 from tests.remote.seaweed import LOOPBACK, free_ports
-from tests.remote.support import check_workers, each_start_method, everything_shown
+from tests.remote.support import check_data_loader, check_workers, each_start_method, everything_shown
 
 IMAGES = random_images(12, (200, 200))
 BOX = np.s_[10:30, 5:25]
@@ -99,6 +99,18 @@ def test_a_long_read_is_split(http, store, monkeypatch):
 @each_start_method
 def test_worker_processes(store, method):
     check_workers(store, IMAGES, method)
+
+
+@pytest.mark.slow
+@each_start_method
+def test_data_loader(store, method):
+    check_data_loader(store, IMAGES, method)
+
+
+def test_the_feed(store):
+    batches = list(store.batches(5, BOX, shuffle=True))
+    assert sorted(np.concatenate([batch["id"] for batch in batches])) == list(range(12))
+    assert all(np.array_equal(batch["image"], IMAGES[batch["id"], *BOX]) for batch in batches)
 
 
 def shorten(exchange):

@@ -12,7 +12,7 @@ from imagestore._remote.client import Client
 from imagestore._selection import Selection
 from tests.kinds import assert_same, random_images
 from tests.remote.seaweed import KEY, SECRET, free_ports, storage_options
-from tests.remote.support import check_workers, each_start_method, everything_shown
+from tests.remote.support import check_data_loader, check_workers, each_start_method, everything_shown
 
 IMAGES = random_images(400)
 SHARD = "image/c.0.0.0"
@@ -148,6 +148,16 @@ def test_overwriting_replaces_the_store_and_spares_other_files(local, store, s3,
             stale()
 
 
+def test_a_new_field_does_not_take_the_place_of_a_users_array(store, s3, new_store):
+    s3.put("boxes/c.0.0.0", b"mine")
+    boxed = new_store("boxed")
+    boxed.append(IMAGES[:1], fields={"boxes": IMAGES[:1]})
+    with pytest.raises(FileExistsError, match="is not the store's"):
+        boxed.copy(s3.url, storage_options=s3.options, overwrite=True)
+    assert s3.get("boxes/c.0.0.0") == b"mine"
+    store.verify()
+
+
 @pytest.mark.parametrize("more", [{}, {"config_kwargs": {"read_timeout": 20}}], ids=["links", "botocore"])
 def test_replaced_short_and_missing_objects(store, s3, more):
     data = s3.get(SHARD)
@@ -179,6 +189,12 @@ def test_ranges_go_by_signed_links_and_fall_back_on_botocore(store, s3, monkeypa
 @each_start_method
 def test_worker_processes(store, method):
     check_workers(store, IMAGES, method)
+
+
+@pytest.mark.slow
+@each_start_method
+def test_data_loader(store, method):
+    check_data_loader(store, IMAGES, method)
 
 
 def test_errors_show_no_credentials(local, store, s3, no_waits):
