@@ -303,6 +303,15 @@ def test_commands_on_a_cp1252_console(tmp_path):
     delete(folder)
 
 
+def test_commands_expand_patterns_in_sources_and_nowhere_else(tmp_path):
+    filled(tmp_path / "photos1").close()
+    for number in range(2):
+        np.save(tmp_path / f"batch-{number}.npy", IMAGES[:5])
+    command("migrate", tmp_path / "batch-*.npy", tmp_path / "photos[1]")
+    with ImageStore.open(tmp_path / "photos[1]") as store:
+        assert len(store) == 10
+
+
 def test_all_help_fits_a_cp1252_console():
     for name in commands.commands:
         assert CliRunner().invoke(commands, [name, "--help"]).output.isascii()

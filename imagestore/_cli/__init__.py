@@ -44,7 +44,8 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")  # a console may lack a path's or an id's letters
     warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
     try:
-        commands(prog_name="imagestore")
+        # On Windows click would expand every argument, so that the path photos[1] could open photos1.
+        commands(prog_name="imagestore", windows_expand_args=False)
     except (ImageStoreError, OSError) as error:
         sys.exit(f"Error: {error}")
     except MemoryError:
