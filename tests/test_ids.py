@@ -37,6 +37,8 @@ def test_ids_count_up_above_every_id_so_far(new_store):
         [b"a", b"b", b"c"],
         [2**63, 1, 2],
         ["a", "b", "\ud800"],
+        np.array(["a", "b", "\ud800"]),
+        np.array(["a", "b", None], np.dtypes.StringDType(na_object=None)),
         {1, 2, 3},
         np.array([1.0, 2.0, 3.0]),
         np.array([True, False, True]),
@@ -109,6 +111,12 @@ def test_strings_that_share_a_hash_are_told_apart(new_store, monkeypatch):
 @given(st.lists(st.none() | st.text() | st.sampled_from(["a\0", "\0", "x" * 300])), st.integers(0, 3))
 def test_strings_reach_numpy_unchanged(strings, skip):
     assert arrow.to_numpy(pa.array(strings, pa.large_string())[skip:]).tolist() == strings[skip:]
+
+
+@given(st.lists(st.text() | st.sampled_from(["a\0", "\0", "é\0b", "x" * 300])))
+def test_numpy_strings_become_ids_unchanged(monkeypatch, strings):
+    monkeypatch.setattr(arrow, "_STRINGS_A_STEP", 3)
+    assert parse_ids(np.array(strings, np.dtypes.StringDType())).to_pylist() == strings
 
 
 def test_parts_stay_few_and_bounded(monkeypatch):

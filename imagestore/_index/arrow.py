@@ -46,9 +46,29 @@ def from_strings(strings: list[str] | tuple[str, ...]) -> pa.Array:
     joined = "".join(strings)
     data = joined.encode()
     lengths = map(len, strings if len(data) == len(joined) else map(str.encode, strings))
-    offsets = np.zeros(len(strings) + 1, np.int64)
-    np.cumsum(np.fromiter(lengths, np.int64, len(strings)), out=offsets[1:])
-    return pa.Array.from_buffers(pa.large_string(), len(strings), [None, *map(pa.py_buffer, (offsets, data))])
+    return _text(data, np.fromiter(lengths, np.int64, len(strings)))
+
+
+def from_text_array(strings: Array) -> pa.Array:
+    """An Arrow array of a flat NumPy array of `StringDType`, with none missing."""
+    if len(strings) > _STRINGS_A_STEP:
+        steps = range(0, len(strings), _STRINGS_A_STEP)
+        return pa.concat_arrays([from_text_array(strings[first : first + _STRINGS_A_STEP]) for first in steps])
+    marked = np.strings.add(strings, "|")  # so that padding cannot be taken for a final NUL
+    width = int(np.strings.str_len(marked).max(initial=1))
+    if width > _LONG_TEXT:
+        return from_strings(strings.tolist())
+    padded = marked.astype(f"V{width}")  # this cast copies UTF-8
+    if padded.view(np.uint8).max(initial=0) > 127:
+        padded = marked.astype(f"V{4 * width}")
+    lengths = np.strings.str_len(padded.view(f"S{padded.itemsize}")) - 1
+    return _text(padded.view(np.uint8)[(np.arange(padded.itemsize) < lengths[:, None]).reshape(-1)], lengths)
+
+
+def _text(data: Any, lengths: Ints) -> pa.Array:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return pa.Array.from_buffers(pa.large_string(), len(lengths), [None, *map(pa.py_buffer, (offsets, data))])
 
 
 def text_bytes(array: pa.Array) -> tuple[Bytes, Ints, Ints]:

@@ -1,5 +1,6 @@
 """Ids as users give them, checked and turned into int64 or Arrow strings."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -52,6 +53,9 @@ def _from_array(ids: Any) -> Ids:
     array = array.reshape(-1)
     if array.dtype.kind == "b":
         raise BadTypeError("Ids must be ints or strings, not bool. To filter by a mask, use store.where(mask).")
+    if array.dtype.kind in "UT" and not hasattr(array.dtype, "na_object"):
+        with contextlib.suppress(TypeError):  # it holds a surrogate, which the next step names
+            return arrow.from_text_array(array.astype(np.dtypes.StringDType(), copy=False))
     if array.dtype.kind in "OUT":
         return _from_items(array.tolist())
     if array.size and array.dtype.kind not in "iu":
