@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from imagestore._arrays import divide_up
 from imagestore._errors import BadValueError
 from imagestore._feed import checks
 from imagestore._feed.chance import Chance
@@ -18,9 +19,9 @@ from imagestore._feed.threads import Ahead
 
 T = TypeVar("T")
 
-# Python's share of a read costs more than a small batch's pixels do. So batches are read in groups, and several
-# groups are planned at once.
-_BYTES_A_GROUP = 4 << 20
+# Python's share of a read and waking threads cost as much as copying megabytes. So batches are read in groups, and
+# several groups are planned at once.
+_BYTES_A_GROUP = 8 << 20
 _SAMPLES_A_PLAN = 1 << 14
 _MOST_AT_ONCE = 16
 
@@ -159,9 +160,9 @@ class Feed:
 
     def _groups(self, chance: Chance, start: int, steps: range) -> Iterator[list[Batch]]:
         source, batch_size = self._source, self._schedule.batch_size
-        batch_bytes = batch_size * (source.sample_bytes() or _BYTES_A_GROUP)
-        grouped = _some(_BYTES_A_GROUP // batch_bytes)
-        planned = grouped * _some(_SAMPLES_A_PLAN // (grouped * batch_size))
+        pixel_bytes, column_bytes = source.pixel_bytes() or _BYTES_A_GROUP, source.column_bytes()
+        grouped = _some(divide_up(_BYTES_A_GROUP, batch_size * (pixel_bytes + column_bytes)))
+        planned = grouped * _some(min(_SAMPLES_A_PLAN, _BYTES_A_GROUP // column_bytes) // (grouped * batch_size))
         for done in range(0, len(steps), planned):
             samples, edges = self._schedule.samples_of(chance, start, steps[done : done + planned])
             plan = source.plan(chance, samples)

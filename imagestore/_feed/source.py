@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import google_crc32c
 import numpy as np
+import pyarrow as pa
 
 from imagestore._arrays import Array, Ints, pick
 from imagestore._errors import BadTypeError, BadValueError
@@ -109,12 +110,19 @@ class Source:
 
     def fingerprint(self) -> int:
         """A checksum of ids from all over the selection, which tells it from most others of its length."""
-        selection = self.require_open()
-        ordinals = np.linspace(0, len(selection) - 1, min(len(selection), 256), dtype=np.int64)
-        ids = selection.column("id", selection.at(ordinals)).to_pylist()
+        ids = self._some_values("id", 256).to_pylist()
         return int(google_crc32c.value("\0".join(map(str, ids)).encode()))
 
-    def sample_bytes(self) -> int | None:
+    def column_bytes(self) -> int:
+        """About what one sample's columns take."""
+        return sum(int(self._some_values(name, 16).nbytes) for name in self.columns) // 16 + 1
+
+    def _some_values(self, name: str, count: int) -> pa.Array:
+        selection = self.require_open()
+        ordinals = np.linspace(0, len(selection) - 1, min(len(selection), count), dtype=np.int64)
+        return selection.column(name, selection.at(ordinals))
+
+    def pixel_bytes(self) -> int | None:
         """What one sample's pixels take, or None if that varies."""
         crop, total = self._crop, 0
         for name, output in self._outputs.items():

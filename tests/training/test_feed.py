@@ -1,11 +1,13 @@
 """What a batch holds, who owns its memory, and the life of the background thread."""
 
 import gc
+import multiprocessing
 import pickle
 import shutil
 import subprocess
 import sys
 import threading
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +113,33 @@ def test_closing_the_store_stops_its_feeds_and_unmaps_its_files(store, tmp_path)
     shutil.rmtree(tmp_path / "store")
     with pytest.raises(ImageStoreError, match="closed"):
         next(loop)
+
+
+def test_large_columns_are_not_read_far_ahead(new_store):
+    store = new_store()
+    store.append(random_images(400), columns={"embedding": np.zeros((400, 1 << 15))})  # 105 MB
+    tracemalloc.start()
+    count = sum(len(batch["embedding"]) for batch in store.batches(4, columns=["embedding"]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 400 and peak < 50e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
+@pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks")
+def test_a_loop_that_a_fork_inherits_fails_instead_of_hanging(store):
+    loop = iter(store.batches(1))
+    next(loop)
+
+    def go_on():
+        with pytest.raises(ImageStoreError, match="forked"):
+            list(loop)
+        assert len(list(store.batches(1))) == 103
+
+    child = multiprocessing.get_context("fork").Process(target=go_on, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0 and len(list(loop)) == 102
 
 
 def test_a_program_exits_in_mid_loop_and_without_importing_torch(store, tmp_path):
