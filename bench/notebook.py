@@ -67,7 +67,8 @@ def _compare(paths: dict[str, Path], ids: str, rounds: int) -> Iterator[Result]:
     explorers = {name: store.explore() for name, store in stores.items()}
 
     def turn(name: str) -> None:
-        _request(explorers[name], "page", int(random.integers(len(stores[name]) // 24)))
+        pages, current = len(stores[name]) // 24, explorers[name]._page["page"]
+        _request(explorers[name], "page", (current + int(random.integers(1, pages))) % pages)  # never the same one
 
     yield _ratio(f"repr, {ids}", alternate({name: store._repr_html_ for name, store in stores.items()}, rounds))
     yield _ratio(f"a random page, {ids}", alternate({name: partial(turn, name) for name in stores}, rounds))
