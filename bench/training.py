@@ -106,15 +106,14 @@ def epochs(folder: Path, count: int, quick: bool) -> Iterator[Result]:
                 )
                 for n in ([0] if quick else [0, min(cores(), 8)])
             }
-        alternate(ours, 1)  # maps the pages
-        for peer, target, rounds in zip([*datasets, "streaming Parquet"], [5, 10, 1, 1], [3, 2, 5, 5], strict=True):
+        for peer, target, rounds in zip([*datasets, "streaming Parquet"], [5, 10, 1, 1], [7, 3, 9, 9], strict=True):
             setups = peers.pop(peer)  # its workers end before the next peer's turn
+            alternate(setups | ours, 1)  # starts the workers, and maps the pages
             timings = alternate(setups | ours, 1 if quick else rounds)
-            fastest = {name: min(timing.rounds) for name, timing in timings.items()}  # a first round starts workers
-            best = min(fastest[name] for name in setups)
-            detail = {name: f"{timings[name]}, at best {best / fastest[name]:.2f}x" for name in timings}
+            best = min(timings[name].median for name in setups)
+            detail = {name: f"{timing}, {best / timing.median:.2f}x" for name, timing in timings.items()}
             work = f"A shuffled epoch of {count:,} samples through batches, against {peer}"
-            yield Result(work, best / fastest["batches"], at_least=target, detail=detail)
+            yield Result(work, best / timings["batches"].median, at_least=target, detail=detail)
     grown = in_new_process(memory_of_epochs, folder / "samples.zarr")
     detail = {name: f"{size:.1f} MB" for name, size in grown.items()} | {"the data": f"{images.nbytes / MB:.0f} MB"}
     yield Result("Private memory of that epoch over an idle process", max(grown.values()), "MB", None, 100, detail)

@@ -1,6 +1,6 @@
 """Train a small network to tell brick, grass and gravel apart, in a few seconds on a CPU.
 
-    pip install 'imagestore[torch]' scikit-image
+    pip install ".[torch]" scikit-image
     python examples/classifier.py
 
 The three photographs ship with scikit-image and are in the public domain (CC0).

@@ -1,6 +1,6 @@
 """Train a small denoiser on patches, then clean a photograph that it has not seen, in a few seconds on a CPU.
 
-    pip install 'imagestore[torch]' scikit-image
+    pip install ".[torch]" scikit-image
     python examples/denoiser.py [PICTURE.png]
 
 The photographs ship with scikit-image, whose documentation credits each. The noise is added here.

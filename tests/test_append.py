@@ -138,6 +138,13 @@ def test_fields_have_their_own_options(new_store):
         store.field("depth")
 
 
+def test_a_field_varies_in_size_if_the_images_do(new_store):
+    store = new_store(shape=(None, None, 3))
+    store.append(COLOUR, fields={"mask": GREY})
+    store.append(COLOUR[:, :5], fields={"mask": GREY[:, :5]})
+    assert_same(store.field("mask").read([2, 3]), [GREY[2], GREY[0, :5]])
+
+
 @pytest.mark.parametrize("name", ["../up", "Mask", "nul", "index", "image", "a b", "mask\n", 3])
 def test_a_field_name_is_safe_as_a_folder(new_store, name):
     with refused(ValueError, "field"):

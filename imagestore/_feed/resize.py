@@ -24,7 +24,7 @@ def _read_some(reader: FieldReader, places: Places, boxes: Boxes, out: Array, wh
     # The boxes are read one below the other, as one tall strip.
     tops, widest = np.cumsum(boxes.height) - boxes.height, int(boxes.width.max())
     strip = np.empty((1, boxes.height.sum(), widest, *out.shape[3:]), out.dtype)
-    reader._fill(strip, places, boxes, tops * widest)
+    reader.fill(strip, places, boxes, tops * widest)
     resize = _bilinear if smooth else _nearest
     height, width = out.shape[1:3]
 

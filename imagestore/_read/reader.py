@@ -40,9 +40,9 @@ class FieldReader:
         """Fill a batch of crops. Without `pad`, the boxes lie inside their images."""
         if pad is None:
             area = boxes.height * boxes.width
-            self._fill(out, places, boxes, np.arange(0, len(out) * area, area))
+            self.fill(out, places, boxes, np.arange(0, len(out) * area, area))
         else:
-            padding.fill_padded(out, places, boxes, pad, self._fill)
+            padding.fill_padded(out, places, boxes, pad, self.fill)
 
     def crop_one(self, row: int, width: int, box: Boxes) -> Array | None:
         """One crop without the cost of planning, or None if this field's crops need a plan."""
@@ -88,7 +88,8 @@ class FieldReader:
         before = np.cumsum([0, *(segment.rows for segment in self.segments)])
         return bool((rows <= before[last + 1] - before[first]).all())
 
-    def _fill(self, out: Array, places: Places, boxes: Boxes, at: Ints) -> None:
+    def fill(self, out: Array, places: Places, boxes: Boxes, at: Ints) -> None:
+        """Copy boxes that lie inside their images to these pixel numbers of a batch of crops."""
         pixel = self.layout.pixel_bytes
         self._run(out, plan(self.layout, places, boxes, at * pixel, out.shape[2] * pixel))
 

@@ -2,7 +2,7 @@
 
 import weakref
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from imagestore._describe import one_line
 from imagestore._errors import BadValueError
@@ -11,12 +11,16 @@ from imagestore._snapshot import Snapshot
 from imagestore._write.writer import Writer
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
 class Handle:
     """Closing drops the references that keep files mapped, so it cannot pull memory from under a read."""
 
     _shown: Selection | None
     _writer: Writer | None
-    _views: "weakref.WeakValueDictionary[int, Handle]"  # shared by a store and all its views
+    _views: "weakref.WeakValueDictionary[int, _Closable]"  # all the views and feeds of a store, which share it
     _is_view: bool
     _where: str
 

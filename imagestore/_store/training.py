@@ -1,7 +1,7 @@
 """The training feed's front."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -83,6 +83,5 @@ class Training(Handle):
             world_size=world_size,
         )
         feed = Feed(source, schedule, checks.whole("seed", seed), checks.whole("epoch", epoch, 0))
-        closed_with_the_store: Any = self._views
-        closed_with_the_store[id(feed)] = feed
+        self._views[id(feed)] = feed
         return feed

@@ -45,12 +45,14 @@ def _arranged(entry: FieldEntry, backend: str) -> FieldEntry:
     return BACKENDS[backend].arrange(entry, layout)
 
 
-def accepting(entry: FieldEntry, batch: Batch, backend: str, what: str) -> FieldEntry:
-    """The entry once it holds `batch`, which settles whatever is open and must match the rest."""
+def accepting(entry: FieldEntry, batch: Batch, backend: str, what: str, *, any_size: bool) -> FieldEntry:
+    """The entry once it holds `batch`, which settles whatever is open and must match the rest.
+
+    With `any_size`, the main field's sizes vary, and so will those of a field that was given no shape.
+    """
     if entry.layout is None:
-        entry = _arranged(
-            replace(entry, shape=entry.shape or batch.shape, dtype=entry.dtype or batch.dtypes[0]), backend
-        )
+        first = (None, None, *batch.shape[2:]) if any_size else batch.shape
+        entry = _arranged(replace(entry, shape=entry.shape or first, dtype=entry.dtype or batch.dtypes[0]), backend)
     assert entry.shape
     if batch.dtypes[0] != entry.dtype:
         raise BadTypeError(
@@ -59,11 +61,11 @@ def accepting(entry: FieldEntry, batch: Batch, backend: str, what: str) -> Field
         )
     for shape in batch.shapes:
         if not fits(shape, entry.shape):
-            any_size = (None, None, *entry.shape[2:])
-            fix = f"For mixed sizes, create or copy the store with shape={any_size}."
+            unsized = (None, None, *entry.shape[2:])
+            fix = f"For mixed sizes, create or copy it with shape={unsized}."
             raise BadValueError(
                 f"{what} holds images of shape {entry.shape}, not {shape}. "
-                + (fix if fits(shape, any_size) else "Give them the same channels.")
+                + (fix if fits(shape, unsized) else "Give them the same channels.")
             )
     return entry
 

@@ -130,7 +130,8 @@ class Transaction:
         for name, batch in batches.items():
             entry = entries.get(name) or field_entries.new_entry(name, Field(), backend)
             what = self.folder.where() if name == MAIN_FIELD else f"Field {name!r} of {self.folder.where()}"
-            entries[name] = field_entries.accepting(entry, batch, backend, what)
+            any_size = None in (entries[MAIN_FIELD].shape or ())
+            entries[name] = field_entries.accepting(entry, batch, backend, what, any_size=any_size)
 
         with self._writing():
             for name, batch in batches.items():
