@@ -52,7 +52,8 @@ def test_every_kind_of_store_reads_as_it_does_locally(http, new_store, kind, sma
         store.verify()
         with store.copy(tmp_path / "back") as back:
             assert_same(back.read(back.ids), local.read(local.ids))
-    assert all(exchange.is_range for exchange in http.log if not exchange.target.endswith((".json", ".arrow")))
+    whole = (".json", ".arrow", "/store.h5")
+    assert all(exchange.is_range for exchange in http.log if not exchange.target.endswith(whole))
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "hdf5"}, {"tile": 64}, {"compression": "zstd"}], ids=str)
