@@ -249,15 +249,18 @@ def check_no_leftovers(path):
     assert all(size in (None, files[name].stat().st_size) for name, size in sizes.items())
 
 
-def check_recovery(path, scenario, options, allowed):
-    """With no repair, the store is in one of the `allowed` states; and the next write works and tidies up."""
-    state = None
-    if (path / "imagestore.json").exists():
-        with ImageStore.open(path) as store:
-            state = contents(store)
-            store.verify()
-            check_stock(path, store, may_be_hidden=scenario.hides_store)
-    assert state in allowed
+def checked_state(path, scenario):
+    """The store's contents, once we and the stock library have read it; None if there is no store."""
+    if not (path / "imagestore.json").exists():
+        return None
+    with ImageStore.open(path) as store:
+        store.verify()
+        check_stock(path, store, may_be_hidden=scenario.hides_store)
+        return contents(store)
+
+
+def check_next_write(path, scenario, options, state):
+    """It works, and tidies up."""
     if scenario.resumes:
         scenario.act(path, options, None)
     elif state is None:
@@ -269,4 +272,3 @@ def check_recovery(path, scenario, options, allowed):
         assert contents(store) == (scenario.states[-1] if scenario.resumes else state or {}) | rows(ids)
         check_stock(path, store, whole=True)
     check_no_leftovers(path)
-    return state

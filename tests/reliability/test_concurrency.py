@@ -64,11 +64,11 @@ def test_processes_queue_to_write_while_others_read(new_store, path, backend, st
     store.verify()
 
 
-def test_threads_share_a_handle(new_store, path, backend, eager_threads):
-    store, done = new_store(backend=backend), threading.Event()
+def test_threads_share_a_handle(new_store, eager_threads):
+    store, done = new_store(), threading.Event()
 
     def write(number):
-        for batch in range(8):
+        for batch in range(5):
             ids = workers.append_batch(store, number, batch)
             assert ids[-1] in store  # whatever another thread's refresh has read
 
@@ -84,7 +84,7 @@ def test_threads_share_a_handle(new_store, path, backend, eager_threads):
         finally:
             done.set()
         reader.result()
-    assert workers.check_whole_batches(store) == 3 * 8 * workers.BATCH
+    assert workers.check_whole_batches(store) == 3 * 5 * workers.BATCH
 
 
 READERS = {

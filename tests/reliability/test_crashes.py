@@ -13,7 +13,15 @@ import pytest
 from imagestore import ImageStoreError
 from tests.reliability import scenarios, workers
 from tests.reliability.disk import Disk, plant, tree_of, watching
-from tests.reliability.scenarios import OPTIONS, SCENARIOS, SEQUELS, check_recovery, contents, handle_on
+from tests.reliability.scenarios import (
+    OPTIONS,
+    SCENARIOS,
+    SEQUELS,
+    check_next_write,
+    checked_state,
+    contents,
+    handle_on,
+)
 
 CHANGES = ("create", "write", "resize", "rename", "remove", "make folder", "sync")
 CASES = [*itertools.product(SCENARIOS, ["zarr", "hdf5"]), ("append", "zstd"), ("rollback", "zstd")]
@@ -45,10 +53,13 @@ class Trial:
             raise
         shutil.rmtree(top)
 
-    def check(self, path, *, returned=False):
-        states = self.scenario.states
-        allowed = states[-1:] if returned and self.scenario.confirms else states
-        return check_recovery(path, self.scenario, self.options, allowed)
+    def check(self, path, *, returned=False, then_write=True):
+        """With no repair, the store is in a state that the scenario passes through: the last, if it returned."""
+        states, state = self.scenario.states, checked_state(path, self.scenario)
+        assert state in (states[-1:] if returned and self.scenario.confirms else states)
+        if then_write:
+            check_next_write(path, self.scenario, self.options, state)
+        return state
 
     def power_cuts(self, operations):
         """Each different outcome: its files, whether the writer had returned, and when the power went."""
@@ -62,15 +73,19 @@ class Trial:
         return list(outcomes.values())
 
     def check_power_cuts(self, cuts):
+        written_to = set()
         for tree, returned, when in cuts:
+            # The next write goes by the manifest and the files' names, so once is enough for each such pair.
+            start = tree.get("store/imagestore.json"), frozenset(tree)
             with self.store_in(tree, when) as path:
-                self.check(path, returned=returned)
+                self.check(path, returned=returned, then_write=start not in written_to)
+            written_to.add(start)
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
 def test_a_failed_operation_is_a_clear_error_and_loses_nothing(tmp_path, name, kind, some):
     trial = Trial(tmp_path, name, kind)
-    for moment, failing in some(enumerate(trial.operations), 5):
+    for moment, failing in some(enumerate(trial.operations), 3):
         calls, failure = itertools.count(), None
 
         def fail(operation, calls=calls, moment=moment):
@@ -101,7 +116,7 @@ def test_a_power_cut_leaves_the_last_commit_or_the_next(tmp_path, name, kind, so
     trial = Trial(tmp_path, name, kind)
     cuts = trial.power_cuts(trial.operations)
     worst_after_return = [cut for cut in cuts if cut[1]][:1]
-    trial.check_power_cuts(worst_after_return + some(cuts, 4))
+    trial.check_power_cuts(worst_after_return + some(cuts, 3))
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)

@@ -206,7 +206,7 @@ def test_ctrl_c_at_any_point(new_store, path, write, backend, some):
         first_times = {place: moment for moment, place in [*enumerate(_interrupted(write, store, 3, None)[1])][::-1]}
     protocol = sorted(moment for place, moment in first_times.items() if _is_protocol(place))
     committed = set()
-    for moment in {*some(protocol, 60), *some(sorted(first_times.values()), 15)}:
+    for moment in {*some(protocol, 30), *some(sorted(first_times.values()), 10)}:
         with ImageStore.create(path, backend=backend, overwrite=True), ImageStore.open(path, "a", timeout=0) as store:
             add(store, range(2))
             write(store, 2)

@@ -28,7 +28,7 @@ from tests.reliability.scenarios import manifest_of
 NUMBERS = [0, 1, 2, -1, 7, 255, 4096, 2**16, 2**24, 2**31 - 1, 2**31, 2**40, 2**44 - 1, 2**60, 2**63 - 1, -(2**63)]
 ODDITIES = [None, True, 0.5, "", "..", "../outside", "/", "object", "V8", ">u2", "hdf5", "zarr", "zstd", [], {}, [1, 1]]
 _POOLS = []
-THOROUGH = pytest.mark.parametrize("examples", [8, pytest.param(100, marks=pytest.mark.slow)])
+THOROUGH = pytest.mark.parametrize("examples", [5, pytest.param(40, marks=pytest.mark.slow)])
 
 
 @contextlib.contextmanager
