@@ -322,9 +322,9 @@ class Explorer {
   card(card) {
     const enlarge = () => this.ask("enlarge", card.id);
     const click = (event) => (event.shiftKey || event.ctrlKey || event.metaKey ? this.toggle(card, event) : enlarge());
-    const named = card.values.length > 1;
+    const named = (text) => card.values.length > 1 || /^[-\d]/.test(text); // a bare number would pass for an id
     const values = card.values.map(([name, text]) =>
-      h("span", "value", { title: `${name}: ${text}` }, named && faint(`${name} `), text),
+      h("span", "value", { title: `${name}: ${text}` }, named(text) && faint(`${name} `), text),
     );
     const name = h("button", "name", { type: "button", title: card.name, onclick: enlarge }, h("bdi", "", {}, card.name));
     const stage = this.stage(card, click);

@@ -97,7 +97,7 @@ def test_filtering_and_sorting(explorer):
     control(explorer, "Remove filter").first.click()
     expect_rows(explorer, range(9, -1, -1))
     control(explorer, "Caption").select_option("score")
-    expect(explorer.locator(".ims-value").first).to_have_text("0.09")
+    expect(explorer.locator(".ims-value").first).to_have_text("score 0.09")
 
 
 def test_a_dragged_box_crops_the_page_and_can_be_copied(notebook, explorer):
