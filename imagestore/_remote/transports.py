@@ -163,7 +163,7 @@ class _S3:
         self._bucket, self._prefix = url.host, f"{url.path}/"[1:]
         self._http = _Http(Url("https", "s3", "", "", ""), {})
         self._links: dict[str, tuple[str, float]] = {}
-        self._signing = asyncio.Lock()
+        self._signing, self._connecting = asyncio.Lock(), asyncio.Lock()
         plain = {*options, *options.get("client_kwargs", {})} <= _PLAIN_S3_OPTIONS
         self._links_work: bool | None = None if plain else False  # None until one has been tried
 
@@ -184,7 +184,8 @@ class _S3:
             return await _reply(head["HTTPStatusCode"], head["HTTPHeaders"], span, body.read)
 
     async def _client(self) -> Any:
-        await self._fs.set_session()
+        async with self._connecting:  # older s3fs would make a client for each of the first requests
+            await self._fs.set_session()
         return await self._fs.get_s3(self._bucket)
 
     def _key(self, name: str) -> dict[str, str]:

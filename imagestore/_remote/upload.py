@@ -3,7 +3,7 @@
 import contextlib
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -69,6 +69,7 @@ class _Upload:
 
     def send_full_segments(self, transaction: Transaction) -> None:
         """Move each field's segments to the server, all but the one that is still being written."""
+        self._check_room_for(transaction.fields)
         sent, fields = set(self.sent), transaction.fields.items()
         names = [f"{name}/{segment.name}" for name, field in fields for segment in field.segments[:-1]]
         for name in [name for name in names if name not in sent]:
@@ -80,16 +81,22 @@ class _Upload:
         """Send a committed store's files. Metadata follows what it lists, for stock libraries too."""
         files = [path for path in root.rglob("*") if path.is_file() and path.name not in _LOCKS]
         sizes = {path.relative_to(root).as_posix(): path.stat().st_size for path in files}
+        self._check_room_for(set(map(_folder_of, sizes)))
         with progress("Uploading", sum(sizes.values()), "B") as bar:
             for name in sorted(sizes, key=lambda name: (name == MANIFEST, "/" not in name, name.endswith(".json"))):
                 self._send(root, name)
                 bar.update(sizes[name])
 
+    def _check_room_for(self, folders: Container[str]) -> None:
+        """Before anything is sent: a new field must not take the place of an array put beside the old store's."""
+        if self._old_folders and not self.sent:
+            for name in self.old:
+                if _folder_of(name) in folders and _folder_of(name) not in self._old_folders:
+                    raise PathExistsError(f"{self.dest.where(name)} is not the store's, and is in the way. Move it.")
+
     def _send(self, root: Path, name: str) -> None:
         if not self._claimed:
             self._claim()
-        if name in self.old and self._old_folders and _folder_of(name) not in self._old_folders:
-            raise PathExistsError(f"{self.dest.where(name)} is not the store's, so it is left alone. Move it away.")
         if name in self.old and MANIFEST in self.old:  # Zarr's names are fixed, so two stores cannot lie side by side
             self._old_store_broken = True
             self._remove(MANIFEST)
