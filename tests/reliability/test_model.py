@@ -6,8 +6,8 @@ import pickle
 
 import numpy as np
 import pytest
+from hypothesis import Phase, settings
 from hypothesis import seed as seeded
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -223,4 +223,7 @@ class Machine(RuleBasedStateMachine):
 def test_every_operation_against_a_dict(tmp_path, kind, examples, small_shards):
     paths = (tmp_path / str(number) for number in itertools.count())
     machine = seeded(KINDS.index(kind) * 1000 + examples)(lambda: Machine(kind, paths))
-    run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=25))
+    # Shrinking a failure would take minutes, and the steps that led to it are printed anyway.
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=25, phases=[Phase.generate])
+    )
