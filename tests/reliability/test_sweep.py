@@ -83,9 +83,11 @@ def test_stores_that_share_files_by_hard_links_cannot_overwrite_each_other(new_s
         pytest.skip("hard links are not counted here")
     with refused(PermissionError, "hard link"):
         add(store, [3])
+    store.close()  # Windows cannot delete a link to a mapped file
     shutil.rmtree(twin)
-    add(store, [3])
-    assert contents(store) == rows(range(4))
+    with ImageStore.open(path, "a") as store:
+        add(store, [3])
+        assert contents(store) == rows(range(4))
 
 
 def test_an_overwrite_that_cannot_hide_the_old_store_does_not_happen(store, path, options):
