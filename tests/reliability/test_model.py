@@ -18,7 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from imagestore import DamagedStoreError, ImageStore, Region
+from imagestore import DamagedStoreError, Field, ImageStore, Region
 from tests.kinds import KINDS, assert_same, refused, stock_images
 
 SEEDS = st.integers(0, 2**32)
@@ -58,7 +58,8 @@ class Machine(RuleBasedStateMachine):
         self.append(seed, 3, counted=seed % 2, labelled=False)
 
     def start_afresh(self, **overwrite):
-        self.store = ImageStore.create(self.path, **self.kind.options(self.channels), **overwrite)
+        fields = {"mask": Field(shape=(None, None))} if self.masks and self.kind.variable else None
+        self.store = ImageStore.create(self.path, **self.kind.options(self.channels), fields=fields, **overwrite)
         self.rows, self.committed, self.next_id = {}, {}, 0
 
     def teardown(self):
