@@ -149,6 +149,8 @@ def test_a_read_only_folder(options):
         store.verify()
         before = tree_of(path)
         with read_only(path.parent):
+            with contextlib.suppress(PermissionError), open(path / "write.lock", "r+b"):
+                pytest.skip("permissions do not bind here, as under Wine for root")
             for write in (lambda: add(store, [60]), store.prune, lambda: ImageStore.create(path, overwrite=True)):
                 with refused(PermissionError, "Make the folder writable"):
                     write()
