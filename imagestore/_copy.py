@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from imagestore._arrays import Ints
 from imagestore._errors import BadTypeError, BadValueError, DamagedStoreError, PathNotFoundError
-from imagestore._folder import Folder, LocalFolder, is_url
+from imagestore._folder import Folder, LocalFolder, MissingFileError, is_url
 from imagestore._index.table import Index
 from imagestore._layout import MAIN_FIELD, Field
 from imagestore._manifest import FieldEntry
@@ -143,7 +144,18 @@ def _transformed(transform: Callable[[Any], Any], images: Any, layout: str | Non
 def _carry_migration(out: Transaction, source: Selection) -> None:
     """With the record of its sources, a whole copy can be migrated into, and verified against them."""
     manifest = source.snapshot.manifest
-    record = Index.open(source.snapshot.folder, manifest.sources)
+    try:
+        record = Index.open(source.snapshot.folder, manifest.sources)
+    except MissingFileError:
+        record = None
+    # A later migration's record would list images that the copy lacks.
+    if record is None or (len(record) and len(source) != manifest.index.count):
+        warnings.warn(
+            f"{source.where} has been migrated into since this snapshot, so the copy has no record of its sources. "
+            "To keep that, refresh() and copy again.",
+            stacklevel=2,
+        )
+        return
     out.migration = dict(manifest.migration)
     if len(record):
         out.record_sources(record.column("id"), {name: record.column(name) for name in record.schema.names[1:]})

@@ -49,9 +49,10 @@ def one_line(selection: Selection) -> str:
     field = facts["fields"][selection.field]
     kind = f" of {field['shape']} {field['dtype']}" if field["shape"] and field["dtype"] else ""
     fields = f", fields {list(facts['fields'])}, showing {selection.field!r}" if len(facts["fields"]) > 1 else ""
+    count = "1 image" if facts["count"] == 1 else f"{facts['count']:,} images"
     view = "" if selection.positions is None else " view"
     dataset = f" dataset {facts['dataset']!r}" if facts.get("dataset") else ""
     return (
-        f"<ImageStore{view}: {facts['count']:,} images{kind}{fields}, columns {list(facts['columns'])}; "
+        f"<ImageStore{view}: {count}{kind}{fields}, columns {list(facts['columns'])}; "
         f"{facts['backend']}{dataset} at '{facts['stock_path']}'>"
     )

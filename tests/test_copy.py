@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from imagestore import ImageStore, Region
+from imagestore import ImageStore, Region, migrate
 from tests.kinds import assert_same, random_images, refused, stock_array
 
 IMAGES, MASKS = random_images(4, (20, 24, 3)), random_images(4, dtype="bool")
@@ -74,3 +74,15 @@ def test_a_store_is_never_copied_onto_itself(store, tmp_path):
         store.copy(tmp_path / "x" / ".." / "store", overwrite=True)
     with ImageStore.open(tmp_path / "store") as again:
         assert_same(again.read(store.ids), IMAGES)
+
+
+def test_a_copy_remembers_only_the_sources_that_it_has(tmp_path):
+    np.save(tmp_path / "a.npy", IMAGES[:2])
+    with migrate(tmp_path / "*.npy", tmp_path / "store") as early:
+        early.copy(tmp_path / "whole").close()
+        np.save(tmp_path / "b.npy", IMAGES[2:])
+        migrate(tmp_path / "*.npy", tmp_path / "store").close()
+        with pytest.warns(UserWarning, match="no record"), early.copy(tmp_path / "stale") as stale:
+            assert len(stale) == 2
+    with migrate(tmp_path / "*.npy", tmp_path / "whole") as whole:
+        assert_same(whole.read(whole.ids), IMAGES)

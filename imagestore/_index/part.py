@@ -128,14 +128,15 @@ class Part:
         named = zip(self.batch.schema.names, self.batch.columns, strict=True)
         return {name: values for name, values in named if name not in (KEY, ORDER)}
 
-    def column(self, name: str, kind: pa.DataType) -> pa.Array:
-        """One of the user's columns, which is all missing values if the part is older than it."""
+    def column(self, name: str, kind: pa.DataType, places: Ints | None = None) -> pa.Array:
+        """A column, or its values at `places`. They are all missing if the part is older than the column."""
         number = self.batch.schema.get_field_index(name)
         if number < 0 or pa.types.is_null(self.batch.schema.types[number]):
-            return pa.nulls(len(self), kind)
+            return pa.nulls(len(self if places is None else places), kind)
         if self.batch.schema.types[number] != kind:
             raise self.damaged(f"its column {name!r} is not {kind}")
-        return self.batch.column(number)
+        values = self.batch.column(number)
+        return values if places is None else values.take(arrow.from_numbers(places))
 
     def numbers(self, name: str) -> Array:
         """One of our own columns."""
@@ -172,5 +173,5 @@ class Part:
     def _holds(self, ids: Ids, wanted: Ints, places: Ints) -> Array:
         if not are_strings(ids):
             return np.ones(len(wanted), bool)
-        here = self.column("id", ids.type).take(arrow.from_numbers(places))
+        here = self.column("id", ids.type, places)
         return arrow.numbers(pc.equal(here, ids.take(arrow.from_numbers(wanted))))

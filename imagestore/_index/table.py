@@ -137,7 +137,7 @@ class Index:
             return pa.concat_arrays([pa.nulls(0, kind), *self.chunks(name).chunks])
         pieces, order, done = [pa.nulls(0, kind)], np.empty(len(positions), np.int64), 0
         for number, which, places in self.by_part(positions):
-            pieces.append(self.parts[number].column(name, kind).take(arrow.from_numbers(places)))
+            pieces.append(self.parts[number].column(name, kind, places))
             order[which] = np.arange(done, done + len(places))
             done += len(places)
         return pieces[-1] if len(pieces) <= 2 else pa.concat_arrays(pieces).take(arrow.from_numbers(order))
