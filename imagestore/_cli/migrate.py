@@ -43,3 +43,5 @@ def migrate(sources: tuple[str, ...], store: str, **options: Any) -> None:
     if opened is not None:
         opened.close()
     click.echo(report)
+    if report.changed:
+        raise click.exceptions.Exit(1)

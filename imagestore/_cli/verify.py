@@ -9,7 +9,7 @@ from imagestore._store import ImageStore
 @click.command(options_metavar="")
 @click.argument("store")
 @click.argument("more", metavar="[--against SOURCE...]", nargs=-1)
-@click.option("--against", metavar="SOURCE...", multiple=True, help="Compare every pixel with these sources.")
+@click.option("--against", metavar="SOURCE...", multiple=True, help="Compare every pixel and label with these sources.")
 @click.option("--trust", is_flag=True, help="Let pickles run code. Only for files that you wrote.")
 def verify(store: str, more: tuple[str, ...], against: tuple[str, ...], trust: bool) -> None:
     """Check every file and image of STORE against its checksum.

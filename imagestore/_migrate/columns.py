@@ -5,6 +5,7 @@ Anything else, such as a list of boxes, becomes JSON text, so that nothing is dr
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -17,6 +18,7 @@ from imagestore._migrate.model import Column, LazyArray
 
 _SIMPLE = frozenset({int, float, str, bool, type(None)})
 _RESERVED = frozenset({"id", "source", "key", ""})
+_DISPLACED = re.compile("(_float|_int|_text)*")
 _MAX_PARTS = 1_000_000  # in one cell; a few shared lists can spell any number
 
 
@@ -197,6 +199,21 @@ def fitting(values: dict[str, Any], schema: Any) -> dict[str, Any]:
             other, wanted = other + suffix, column.type if is_float or is_int else pa.string()
         result[other] = converted
     return result
+
+
+def places_of(name: str, names: list[str]) -> list[str]:
+    """The columns in which `fitting` may have put values of this name."""
+    return [other for other in names if other.startswith(name) and _DISPLACED.fullmatch(other, len(name))]
+
+
+def is_among(value: object, stored: list[object]) -> bool:
+    """Whether the value is there, in any of the forms that `joined` and `fitted` give it."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return all(other is None or text_of(other) == "NaN" for other in stored)
+    texts = {text_of(value)}
+    if isinstance(value, int | float) and value % 1 == 0:
+        texts |= {str(int(value)), f"{int(value)}.0"}
+    return any(other == value or (other is not None and text_of(other) in texts) for other in stored)
 
 
 def displaced(values: dict[str, Any], placed: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""`verify --against`: decode the sources again, as they were migrated, and compare every pixel."""
+"""`verify --against`: decode the sources again, as they were migrated, and compare every pixel and label."""
 
 import os
 from collections import deque
@@ -72,7 +72,8 @@ def compare(
             for known in record.match(walk()):
                 if known.entry is not None:
                     waiting.append(known)
-                    yield known.source, options_of(known.entry.options)
+                    # A class folder's label depends on how the sources are spelled, and `source` has it anyway.
+                    yield known.source._replace(folders=()), options_of(known.entry.options)
                 elif not _is_labels_file(known.source, migration):
                     result.never_migrated.append(known.source.path)
 
@@ -101,8 +102,12 @@ def _compare(known: Known, decoded: Decoded, stored: StoredImages, result: Compa
         result.mismatching.append(f"{source.path}: gave {counted(entry.images, 'image')}; the store has {len(ids):,}")
         return 0
     count, differing = 0, []
+    relabelled: dict[str, None] = {}
     for batch in batches:
-        differing += stored.differing(ids[count : count + len(batch)], batch.images)
+        some = ids[count : count + len(batch)]
+        differing += stored.differing(some, batch.images)
+        if len(some) == len(batch):
+            relabelled.update(dict.fromkeys(stored.differing_columns(some, batch)))
         count += len(batch)
         del batch
     if differing:
@@ -111,11 +116,17 @@ def _compare(known: Known, decoded: Decoded, stored: StoredImages, result: Compa
     elif count != len(ids):
         lines = result.mismatching if entry.is_done else result.never_migrated
         lines.append(f"{source.path}: has {counted(count, 'image')}, and the store has {len(ids):,} from it")
+    elif known.has_changed and findings.label_files and not count:
+        result.mismatching.append(f"{source.path}: its labels were changed after they were migrated")
+    elif relabelled and (known.has_changed or not stored.was_edited):
+        result.mismatching.append(f"{source.path}: differs in the column {', '.join(map(repr, relabelled))}")
     else:
         result.images += count
         result.sources += 1
+        for name in relabelled:
+            findings.leave_out(f"its values of {name!r}, where the store has been given others since")
         if known.has_changed:
-            findings.leave_out("whatever was changed in it, other than pixels, after it was migrated")
+            findings.leave_out("whatever was changed in it, other than pixels and labels, after it was migrated")
     result.never_migrated += [f"{source.path}: {line}" for line in findings.skipped]
     result.left_out.add(source.name, dict.fromkeys([*findings.left_out, *entry.left_out.splitlines()]))
     return count

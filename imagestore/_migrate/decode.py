@@ -18,13 +18,15 @@ from imagestore._migrate.containers.groups import read_zarr
 from imagestore._migrate.fingerprint import checksum_of, checksum_of_bytes
 from imagestore._migrate.layouts import Table, batches_of, tables_in
 from imagestore._migrate.layouts.table import finished, wants_alpha
+from imagestore._migrate.layouts.values import FEW, SINGLE, Kind, kind_of, length_of, plain
 from imagestore._migrate.model import Batch, Findings, LazyArray, NoImagesError, Source, blamed
 from imagestore._migrate.options import Options
 from imagestore._migrate.pictures import read_pictures
 
 IN_MEMORY = "<memory>"  # the `source` of images that came from Python objects
 _SMALL_FILE = 4 << 20
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".gif")
+# Only a hint for scheduling: what a file is, is told by its bytes.
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".gif")
 
 Decoded = tuple[Iterator[Batch], Findings]
 
@@ -59,7 +61,7 @@ def decode_ahead(jobs: Iterable[tuple[Source, Options]]) -> Iterator[tuple[Sourc
     """Each source with a function that starts on it. Image files are already being decoded on threads."""
 
     def is_image(job: tuple[Source, Options]) -> bool:
-        return looks_like_an_image(job[0]) and job[0].size <= 8 * _SMALL_FILE
+        return job[0].name.lower().endswith(IMAGE_SUFFIXES) and job[0].size <= 8 * _SMALL_FILE
 
     def start(job: tuple[Source, Options]) -> Decoded:
         findings = Findings()
@@ -67,11 +69,6 @@ def decode_ahead(jobs: Iterable[tuple[Source, Options]]) -> Iterator[tuple[Sourc
         return _primed(batches) if is_image(job) else batches, findings
 
     return ((job[0], result) for job, result in ahead(start, jobs, threaded=is_image))
-
-
-def looks_like_an_image(source: Source) -> bool:
-    """Only a hint for scheduling: what a file is, is told by its bytes."""
-    return source.name.lower().endswith(_IMAGE_SUFFIXES)
 
 
 def _primed(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -109,6 +106,24 @@ def _read_large(source: Source, place: Place) -> Iterator[Document]:
             yield from documents(file, place)
 
 
+def _with_labels(found: Iterator[Document], options: Options) -> Iterator[Document]:
+    """Join `dump(X); dump(y)` into (X, y), for as long as the file goes on in such pairs."""
+    for first in found:
+        is_loaded = not first.place.member and not isinstance(first.value, LazyArray | ImageFile | dict)
+        kind = kind_of(images := plain(first.value), options) if is_loaded else None
+        second = next(found, None) if kind is Kind.MANY or kind in SINGLE else None
+        labels = second and plain(second.value)
+        if second and not kind_of(labels, options) and (kind in SINGLE or length_of(labels) == len(images)):
+            yield first._replace(value=(images, labels))
+            continue
+        pending = [first] if second is None else [second, first]
+        first = second = images = labels = None  # type: ignore[assignment]
+        while pending:
+            yield pending.pop()
+        break
+    yield from found
+
+
 class _Decoder:
     def __init__(self, source: Source, options: Options, findings: Findings) -> None:
         self._source, self._options, self._findings = source, options, findings
@@ -116,14 +131,28 @@ class _Decoder:
         self._is_accounted_for = False  # by images, by errors, or as the labels of another file
 
     def batches(self, found: Iterator[Document]) -> Iterator[Batch]:
-        for document in found:
+        imageless: list[NoImagesError] = []
+        for document in _with_labels(found, self._options):
             if document.place.member:  # an archive, then, whose images are worth decoding ahead
                 yield from self._members(chain([document], found))
             else:
-                yield from self.document(document)
+                yield from self._dump(document, imageless)
             del document
+        if imageless and not self._is_accounted_for:
+            raise imageless[0]
+        for error in imageless:
+            self._findings.leave_out(f"a part that {str(error).partition('. ')[0].rstrip('.')}")
         if not self._is_accounted_for:
-            raise NoImagesError("holds no images: it is an empty archive, table, list or dict.")
+            self._findings.note("holds no images: it is an empty archive, table, list or dict")
+
+    def _dump(self, document: Document, imageless: list[NoImagesError]) -> Iterator[Batch]:
+        """One of several dumps may be a header or a list of classes, which is no fault of the file."""
+        try:
+            yield from self.document(document)
+        except NoImagesError as error:
+            imageless.append(NoImagesError(str(error)))
+            if len(imageless) > FEW:
+                raise imageless[0] from None
 
     def _members(self, found: Iterator[Document]) -> Iterator[Batch]:
         def is_image(document: Document) -> bool:
@@ -148,6 +177,9 @@ class _Decoder:
             raise value
         if isinstance(value, ImageFile):
             yield from self._frames(value.stream, place)
+            return
+        if siblings.is_one_hot(value) and siblings.is_companion(value, place, self._options):
+            self._is_accounted_for = True
             return
         try:
             tables = tables_in(value, self._options, self._findings)
@@ -208,7 +240,7 @@ class _Decoder:
 def folder_columns(folders: tuple[str, ...], options: Options, *, numbered_classes: bool) -> dict[str, list[str]]:
     """Numbered folders of arrays are shards, such as 000/ to 999/; numbered folders of images are classes."""
     label, split = names.class_of(folders), names.split_of(folders)
-    if label and not numbered_classes and label[-1].isdigit():
+    if label and not numbered_classes and names.may_be_a_shard(label):
         label = None
     column = "label" if options.sibling_labels else "folder"  # --labels takes the better name
     return {name: [value] for name, value in ((column, label), ("split", split)) if value}

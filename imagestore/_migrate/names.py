@@ -1,7 +1,7 @@
 """What the names of files and folders say: their order, whether they are clutter, a class, a split."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from imagestore._migrate.model import SPLIT_NAMES
 
@@ -12,7 +12,7 @@ _CLUTTER = frozenset(
         *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
         *(".directory", "lost+found", "@eadir", ".ipynb_checkpoints", "__pycache__", ".cache"),
         *(".git", ".gitignore", ".gitattributes", ".gitkeep", ".svn", ".hg"),
-        "readme.html",  # CIFAR's download holds one
+        *("readme.html", "file.txt~"),  # CIFAR's downloads hold these
     }
 )
 _NOT_CLASSES = SPLIT_NAMES | {"images", "imgs"}
@@ -26,6 +26,17 @@ CIFAR_META = ("batches.meta", "meta")
 def natural(name: str) -> tuple[str, str]:
     """A sort key that puts batch_2 before batch_10."""
     return _DIGITS.sub(lambda number: number[0].zfill(24), name.lower()), name
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted by `natural`, which a folder of numbered files need not pay for: there, the shorter name is first."""
+    ordered = sorted(sorted(names), key=len)
+    if ordered and (number := _DIGITS.search(ordered[0])):
+        before, after = re.escape(ordered[0][: number.start()]), re.escape(ordered[0][number.end() :])
+        digits = "(?:0|[1-9][0-9]{0,23})" if len(ordered[0]) < len(ordered[-1]) else "[0-9]+"
+        if all(map(re.compile(before + digits + after).fullmatch, ordered)):
+            return ordered
+    return sorted(ordered, key=natural)
 
 
 def without_digits(name: str) -> str:
@@ -42,6 +53,11 @@ def split_of(folders: Sequence[str]) -> str | None:
 
 def class_of(folders: Sequence[str]) -> str | None:
     return next((folder for folder in reversed(folders) if folder.lower() not in _NOT_CLASSES), None)
+
+
+def may_be_a_shard(folder: str) -> bool:
+    """Such as 007 or part_7, but not class7 or WordNet's n01440764."""
+    return folder[-1].isdigit() and not re.fullmatch(r"(?i:class|label|category|digit)[ _-]?\d+|n\d{8}", folder)
 
 
 def label_files_for(name: str) -> list[str]:

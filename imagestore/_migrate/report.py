@@ -73,7 +73,7 @@ class Report:
         return [
             *section(f"These files or parts {be} skipped", self.skipped),
             *section(
-                "These files have changed since they were migrated, and the store keeps their old images "
+                "These files have changed since they were migrated, and the store keeps what they held then "
                 "(give one a new name to add it)",
                 self.changed,
             ),

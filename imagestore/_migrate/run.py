@@ -89,7 +89,7 @@ class _Run:
 
     def _unsettled(self, sources: Iterator[Source], bar: Any) -> Iterator[Known]:
         for known in self._record.match(sources):
-            if self._labels:
+            if self._labels is not None:
                 self._names.append(known.source.name)
             if known.entry is None or not self._is_settled(known, known.entry):
                 yield known
@@ -152,6 +152,8 @@ class _Run:
         batches = batches if bar.disable else _showing(batches, bar, self._report)
 
         def entry(taken: int, is_done: bool) -> Entry:
+            if known.has_changed and not done and findings.label_files and not taken:
+                raise _ChangedError  # the images beside it keep the labels that it had
             self._note_labels_used(source, findings.labels_from)
             for name in findings.label_files if is_done else ():
                 if (os.path.dirname(source.path), name) not in self._labels_used:

@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imagestore._migrate.containers import Place, documents
-from imagestore._migrate.decode import folder_columns, looks_like_an_image
+from imagestore._migrate.decode import IMAGE_SUFFIXES, folder_columns
 from imagestore._migrate.fingerprint import checksum_of_bytes
 from imagestore._migrate.layouts import Table, batches_of, tables_in
 from imagestore._migrate.layouts.axes import image_axes
 from imagestore._migrate.limits import STREAMED_BYTES, expanded_limit
 from imagestore._migrate.model import Batch, Findings, Source
+from imagestore._migrate.names import image_files_for
 from imagestore._migrate.options import Options
-from imagestore._migrate.pickles import load_pickles
+from imagestore._migrate.pickles import load_only_pickle
 
 _LARGEST = 1 << 20
 _NUMBERS = frozenset({int, float, bool, type(None), *np.sctypeDict.values()}) - {np.void, np.bytes_, np.str_}
@@ -34,7 +35,7 @@ class Samples(NamedTuple):
 
 
 def may_be_a_sample(source: Source) -> bool:
-    return 0 < source.size <= _LARGEST and not source.is_folder and not looks_like_an_image(source)
+    return 0 < source.size <= _LARGEST and not source.is_folder and not source.name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def decode_samples(sources: Sequence[Source], options: Options) -> Samples | None:
@@ -59,8 +60,11 @@ def decode_samples(sources: Sequence[Source], options: Options) -> Samples | Non
     is_plain = table.is_lone and len(names) == len(items) - 1 and (table.keys is None or "id" in names)
     if not is_plain or findings.left_out or any(np.ndim(item) > 1 for item in items if item is not items[image]):
         return None
+    could_be_labels = first is items[image] and items[image].ndim == 2
     try:
         for source in sources[: max(1, STREAMED_BYTES // items[image].nbytes)]:
+            if could_be_labels and image_files_for(os.path.basename(source.path)):
+                break
             data = _read(source)
             other_form, items = _form(_value(data))
             if other_form != form:
@@ -97,8 +101,7 @@ def _read(source: Source) -> bytes:
 
 def _value(data: bytes) -> object:
     if data.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        (value,) = load_pickles(io.BytesIO(data))
-        return value
+        return load_only_pickle(data)
     findings = Findings()
     ((value, place),) = documents(io.BytesIO(data), Place(findings, limit=expanded_limit(len(data))))
     if place.member or findings.notes or findings.left_out:

@@ -5,6 +5,8 @@ import posixpath
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from imagestore._errors import SourceError
 from imagestore._migrate import columns, names
 from imagestore._migrate.containers import ImageFile, Place, documents
@@ -50,6 +52,14 @@ def _is_column(value: Any) -> bool:
     if isinstance(value, ARRAYS):
         return value.ndim <= 2
     return hasattr(value, "__len__") and not isinstance(value, str | bytes | dict | ImageFile)
+
+
+def is_one_hot(value: object) -> bool:
+    """Such labels would pass for an image."""
+    if not isinstance(value, ARRAYS) or value.ndim != 2 or value.dtype.kind not in "biuf":
+        return False
+    with np.errstate(all="ignore"):
+        return np.allclose(value[:64].sum(axis=1, dtype=float), 1, atol=1e-3)
 
 
 def is_companion(value: object, place: Place, options: Options) -> bool:

@@ -3,13 +3,14 @@
 import glob
 import os
 import re
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from imagestore._errors import BadValueError, PathNotFoundError
 from imagestore._manifest import MANIFEST
 from imagestore._migrate.model import Source
-from imagestore._migrate.names import is_clutter, natural, without_digits
+from imagestore._migrate.names import image_files_for, in_natural_order, is_clutter, natural, without_digits
 
 _WILDCARD = re.compile(r"[*?[]")
 _ZARR_MARKERS = frozenset({"zarr.json", ".zarray", ".zgroup", MANIFEST})  # such a folder is one source
@@ -85,12 +86,26 @@ def _ordered(named: list[_Named]) -> list[_Named]:
         previous = series
         runs.append(first_seen.setdefault(entry.path, run))
     order = sorted(range(len(named)), key=lambda i: (runs[i], natural(named[i].path)))
-    return list({named[i].path: named[i] for i in order}.values())
+    unique = {named[i].path: named[i] for i in order}
+
+    def holds_labels(entry: _Named) -> bool:  # these follow their images, to know whether they were used
+        folder, name = os.path.split(entry.path)
+        return any(os.path.join(folder, other) in unique for other in image_files_for(name))
+
+    return sorted(unique.values(), key=holds_labels)
 
 
 def printable(path: str) -> str:
     """File names need not be valid Unicode, and Arrow strings must be."""
     return path if path.isascii() else path.encode("utf-8", "backslashreplace").decode()
+
+
+def _file(path: str, name: str, folders: tuple[str, ...]) -> Source:
+    try:
+        status = os.stat(path)
+    except OSError:  # reported, or skipped, when its turn comes to be opened
+        return Source(path, name, folders, -1, 0)
+    return Source(path, name, folders, status.st_size if stat.S_ISREG(status.st_mode) else -1, status.st_mtime_ns)
 
 
 class _Walk:
@@ -109,19 +124,11 @@ class _Walk:
                 yield from self._folder(path, (*own, *below))
             elif path not in self._taken and os.path.dirname(path) not in self._taken:
                 self._taken.add(path)
-                yield self._file(path, (*own, *below[:-1]))
+                yield _file(path, self._name(path), (*own, *below[:-1]))
 
     def _name(self, path: str) -> str:
         name = printable(path.removeprefix(self._root))
         return name if os.sep == "/" else name.replace(os.sep, "/")
-
-    def _file(self, path: str, folders: tuple[str, ...]) -> Source:
-        try:
-            status = os.stat(path)
-        except OSError:  # reported, or skipped, when its turn comes to be opened
-            return Source(path, self._name(path), folders, -1, 0)
-        is_regular = status.st_mode & 0o170000 == 0o100000
-        return Source(path, self._name(path), folders, status.st_size if is_regular else -1, status.st_mtime_ns)
 
     def _folder(self, path: str, folders: tuple[str, ...]) -> Iterator[Source]:
         real = os.path.realpath(path)
@@ -140,10 +147,11 @@ class _Walk:
             yield Source(path, self._name(path), folders[:-1], size, changed, is_folder=True)
             return
         prefix = os.path.join(path, "")
-        for name in sorted(is_folder, key=natural):
+        shown = self._name(prefix)
+        for name in in_natural_order(is_folder):
             if is_clutter(name):
                 continue
             if is_folder[name]:
                 yield from self._folder(prefix + name, (*folders, printable(name)))
             elif prefix + name not in self._taken:
-                yield self._file(prefix + name, folders)
+                yield _file(prefix + name, shown + printable(name), folders)

@@ -3,9 +3,11 @@
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
+from imagestore._migrate import columns
 from imagestore._migrate.limits import STREAMED_BYTES
-from imagestore._migrate.model import Array
+from imagestore._migrate.model import Array, Batch
 from imagestore._migrate.record import Record
 from imagestore._store import ImageStore
 
@@ -13,6 +15,7 @@ from imagestore._store import ImageStore
 class StoredImages:
     def __init__(self, store: ImageStore, record: Record) -> None:
         self._store, self._record = store, record
+        self.was_edited = store._selection.snapshot.manifest.generation > 0
 
     @cached_property
     def _grouped(self) -> tuple[Array, Array]:
@@ -28,6 +31,20 @@ class StoredImages:
         """In the order in which the source gave the images."""
         ids, starts = self._grouped
         return ids[starts[position] : starts[position + 1]]
+
+    def differing_columns(self, ids: Array, batch: Batch) -> list[str]:
+        """The batch's columns, `key` among them, whose values the store does not have for these ids."""
+        index = self._store._selection.snapshot.index
+        positions = index.find(pa.array(ids.tolist(), pa.large_string()) if index.has_string_ids else ids)
+        found = []
+        for name, column in {"key": batch.keys, **batch.columns}.items():
+            values = columns.joined([column])
+            places = [index.column(other, positions) for other in columns.places_of(name, index.schema.names)]
+            if not any(place.equals(values) for place in places):
+                rows = zip(values.to_pylist(), *(place.to_pylist() for place in places), strict=True)
+                if not all(columns.is_among(value, stored) for value, *stored in rows):
+                    found.append(name)
+        return found
 
     def differing(self, ids: Array, images: Array | list[Array]) -> list[int | str]:
         """Those ids whose pixels are not bit for bit these images'."""

@@ -147,19 +147,20 @@ class Writer:
             syncing.result()
 
     def _start_commit(self) -> None:
-        """Return once the pixels are written and their memory is free. The disk syncs them meanwhile."""
+        """Return once the memory of a large batch is free. The rest of the commit goes on meanwhile."""
         self._await_commit()
-        batches, entries = self._batches, self._entries
+        batches, entries, size = self._batches, self._entries, self._bytes
         if not batches and not (entries and self._sizes):
             return  # a file of labels alone begins no store
         self._batches, self._entries, self._bytes = [], [], 0
-        sizes = {size for _, batch in batches for size in _sizes_in(batch)}
+        sizes = {sides for _, batch in batches for sides in _sizes_in(batch)}
         count = sum(len(batch) for _, batch in batches)
-        mean_pixels = sum(batch.nbytes for _, batch in batches) / max(count, 1) / self._pixel_bytes()
+        mean_pixels = size / max(count, 1) / self._pixel_bytes()
         if self._target.is_dry_run:
             self._rehearse(batches, mean_pixels)
         elif self._is_resumable:
-            self._write_on_a_thread(self._target.opened(mean_pixels, uses_record=True), batches, entries)
+            store = self._target.opened(mean_pixels, uses_record=True)
+            self._write_on_a_thread(store, batches, entries, is_large=size > 2 * COMMIT_BYTES)
         else:
             store = self._target.opened(mean_pixels, uses_record=False)
             if not self._report.images:  # all or nothing: a second try would double what was committed
@@ -170,7 +171,9 @@ class Writer:
         self._report.images += count
         self._since = time.monotonic()
 
-    def _write_on_a_thread(self, store: ImageStore, batches: list[_Pending], entries: list[Entry]) -> None:
+    def _write_on_a_thread(
+        self, store: ImageStore, batches: list[_Pending], entries: list[Entry], *, is_large: bool
+    ) -> None:
         written: Future[None] = Future()
 
         def commit() -> None:
@@ -182,9 +185,10 @@ class Writer:
         if self._thread is None:
             self._thread = self._target.held.enter_context(ThreadPoolExecutor(1))
         self._syncing = self._thread.submit(commit)
-        wait([written, self._syncing], return_when=FIRST_COMPLETED)
-        if not written.done():
-            self._await_commit()
+        if is_large:
+            wait([written, self._syncing], return_when=FIRST_COMPLETED)
+            if not written.done():
+                self._await_commit()
 
     def _write(self, transaction: Transaction, batches: list[_Pending], entries: list[Entry]) -> None:
         for group in _grouped(batches):

@@ -194,6 +194,30 @@ def test_picklers_that_take_turns(protocol):
     assert_same(load_all(write(session, session, protocol=protocol)), session * 2)
 
 
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_dumps_with_two_readings_are_refused(protocol):
+    first, fresh, reused = ("cat", b"a"), ("dog", b"b", "dog"), ("dog", b"b", "cat")
+    data = write([first, reused], protocol=protocol)
+    assert data == write([first], [fresh], protocol=protocol)
+    with pytest.raises(SourceError, match="one Pickler"):
+        load_all(data)
+    # A later dump settles it, either way.
+    assert load_all(write([first], [fresh], [fresh], protocol=protocol)) == [first, fresh, fresh]
+    assert load_all(write([first, reused, ("dog",)], protocol=protocol)) == [first, reused, ("dog",)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[(bytes([i, j]), NAMES[(i + j) % 2]) for j in range(5)] for i in range(3)],
+        [{"png": bytes([i, i]), "label": name, "folder": name} for i, name in enumerate(NAMES)],
+        [A, ["cat", "dog", "cat", "dog"]],
+    ],
+)
+def test_words_that_repeat_within_fresh_dumps_raise_no_doubt(values):
+    assert_same(load_all(write(*([value] for value in values), protocol=4)), values)
+
+
 def peak_memory(data):
     tracemalloc.start()
     try:

@@ -1,7 +1,9 @@
 """Whole runs: the command, stopping and resuming, later runs, and `verify --against`."""
 
+import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -234,7 +236,10 @@ def test_verify_takes_nan_as_equal(migrate, tmp_path):
 
 def started(*arguments):
     """The command in a process of its own, committing after every batch."""
-    script = "from imagestore._migrate import writer; writer.COMMIT_BYTES = 1; from imagestore._cli import main; main()"
+    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # off in a background job
+    script += (
+        "from imagestore._migrate import writer; writer.COMMIT_BYTES = 1; from imagestore._cli import main; main()"
+    )
     return subprocess.Popen([sys.executable, "-c", script, *map(str, arguments)], stdout=subprocess.DEVNULL)
 
 
@@ -263,6 +268,38 @@ def test_after_kills_nothing_is_lost_or_doubled(many, migrate, tmp_path):
             process.kill()
     assert images_in(tmp_path / "store.zarr") >= 120
     assert_holds(migrate(tmp_path / "in"), many)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="Ctrl-C would reach the whole console")
+def test_after_ctrl_c_nothing_is_lost_or_doubled(many, migrate, tmp_path):
+    for enough, presses in ((1, 1), (50, 3), (120, 1)):
+        with started("migrate", tmp_path / "in", tmp_path / "store.zarr") as process:
+            while process.poll() is None and images_in(tmp_path / "store.zarr") < enough:
+                time.sleep(0.003)
+            for _ in range(presses):
+                process.send_signal(signal.SIGINT)
+                time.sleep(0.002)
+        assert process.returncode == 130 or presses > 1
+    assert_holds(migrate(tmp_path / "in"), many)
+
+
+@pytest.mark.usefixtures("small_commits")
+@pytest.mark.parametrize("calls", [1, 2, 5, 6])
+def test_an_interrupt_between_batches_resumes(calls, migrate, tmp_path, monkeypatch):
+    for number, dumps in enumerate(IMAGES.reshape(2, 3, 2, 10, 12)):
+        dump(tmp_path / "in" / f"{number}.pkl", *dumps)
+    admit, count = writer.Writer._admit, itertools.count(1)
+
+    def interrupting(*arguments):
+        if next(count) == calls:
+            raise KeyboardInterrupt
+        admit(*arguments)
+
+    monkeypatch.setattr(writer.Writer, "_admit", interrupting)
+    code, output = run("migrate", tmp_path / "in", tmp_path / "store.zarr")
+    assert (code, "the same command resumes" in output) == (130, True)
+    assert_holds(migrate(tmp_path / "in"), IMAGES)
 
 
 @pytest.mark.slow

@@ -121,6 +121,9 @@ def _plain(stream: BinaryIO, head: bytes, place: Place) -> Iterator[object]:
         raise SourceError("is an HTML text file, not images: perhaps the error page of a failed download.")
     if _is_text(head):
         raise SourceError("is a text file, not images. If it holds their labels, pass it as --labels.")
+    if 0 < 4 * head.count(0) < len(head) and b"\n" in head and _is_text(head.replace(b"\0", b"")):
+        line = head.count(b"\n", 0, head.index(0)) + 1
+        raise SourceError(f"is text with a NUL byte in line {line}, so it may be damaged. Remove that byte.")
     raise SourceError(f"is in no format that migrate reads; it starts with {head[:12]!r}.")
 
 

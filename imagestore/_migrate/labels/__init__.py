@@ -20,6 +20,7 @@ from imagestore._migrate.siblings import label_columns, read_label_columns
 
 _ID_HEADER = re.compile(r"(.*[ _.-])?(id|key|index|idx|file|filename|name|path|image|img|imageid)|", re.IGNORECASE)
 _USUAL_HEADER = re.compile(r"(label|class|target|category|y)s?", re.IGNORECASE)
+_ROW_NUMBERS = ("", "index")  # as pandas calls them
 _SUFFIX = r"\.[A-Za-z][A-Za-z0-9]{1,5}$"
 
 
@@ -51,9 +52,8 @@ class Labels:
             if data.startswith(b"PK") and b"xl/workbook" in data:
                 raise SourceError("is an Excel workbook. Save the sheet as CSV.")
             if not is_text_file(data):
-                return cls(
-                    path, table=read_label_columns(io.BytesIO(data), trust=trust), checksum=checksum_of_bytes(data)
-                )
+                table = read_label_columns(io.BytesIO(data), trust=trust)
+                return cls(path, table=table, checksum=checksum_of_bytes(data))
             if re.match(rb'\s*(\{\s*"|\[)', data):
                 raise SourceError("is JSON. Save the labels as CSV, with a column of file names or keys.")
             return cls(path, cells=read_rows(data), checksum=checksum_of_bytes(data))
@@ -74,6 +74,12 @@ class Labels:
                 return _renamed(table)
             name = list(table)[match.column]
             rows = pc.subtract(match.rows, first_row)
+            is_row_number = self._headers()[match.column] in _ROW_NUMBERS and pa.types.is_integer(table[name].type)
+            if is_row_number and count == len(images) and rows.to_pylist() != list(range(count)):
+                raise SourceError(
+                    f"has shuffled row numbers in its column {name!r}. If they say which image a row is for, "
+                    "name that column 'key'; if the rows are in the images' order, remove it."
+                )
             findings.note(f"labels were matched to the images by the column {name!r}")
             if match.images < len(images):
                 example = images["source"].filter(rows.is_null())[0]
@@ -97,9 +103,13 @@ class Labels:
         if len(texts) < 2:
             return None
         best = None
+        has_id = any(_ID_HEADER.fullmatch(header) for header in self._headers() if header not in _ROW_NUMBERS)
         for column, (header, text) in enumerate(zip(self._headers(), texts, strict=True)):
             is_id = bool(_ID_HEADER.fullmatch(header)) or (column == 0 and is_number(header))
             if text is None or (column and not is_id and _are_numbers(text[1:])):
+                continue
+            # Or the class "cat" would pass for the name of cat.npy.
+            if not is_id and has_id and not pc.any(pc.match_substring_regex(text, _SUFFIX)).as_py():
                 continue
             for names, wanted in _spellings(text, images, with_keys=is_id or not _are_numbers(text[1:])):
                 rows = pc.index_in(wanted, value_set=names, skip_nulls=True)
@@ -148,6 +158,12 @@ class Labels:
             if count and columns.is_text(values.type) and re.search(_SUFFIX, values[0].as_py() or ""):
                 raise SourceError(
                     f"names files such as {values[0]} in its column {name!r}, and no image has that name."
+                )
+            numbers = values.to_pylist() if name.lower() in ("id", "key") and pa.types.is_integer(values.type) else []
+            if numbers != (from_one := [*range(1, count + 1)]) and set(numbers) == set(from_one):
+                raise SourceError(
+                    f"counts from 1, out of order, in its column {name!r}, and the images' keys do not. "
+                    "Sort the rows into the images' order, or give their keys."
                 )
         if count != images:
             raise SourceError(

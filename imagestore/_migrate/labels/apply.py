@@ -41,8 +41,11 @@ def apply_labels(labels: Labels, names: Any, target: Target, unwritten: list[Any
             for name, column in fitting.items():
                 ids, column = images["id"].filter(column.is_valid()).combine_chunks(), column.drop_null()
                 positions = index.find(ids if index.has_string_ids else ids.to_numpy())
-                if name not in index.schema.names or not index.column(name, positions).equals(column):
+                old = index.column(name, positions) if name in index.schema.names else pa.nulls(0)
+                if not old.equals(column):
                     transaction.update(ids, {name: column})
+                    if old.null_count < len(old):
+                        findings.note(f"its values replaced those that were in the column {name!r}")
             if labels.checksum is not None:
                 transaction.migration[labels_key(labels.checksum)] = os.path.basename(labels.path)
     report.notes.add(labels.path, findings.notes)

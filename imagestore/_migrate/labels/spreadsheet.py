@@ -29,6 +29,9 @@ _NO_NUMBER = frozenset({"", "na", "n/a", "nan", "null", "none", "#n/a", "-"})
 def read_rows(data: bytes) -> list[list[str]]:
     """Rows of equal length, without blank rows, blank columns, titles or space around cells."""
     text = _decoded(data).rstrip("\x1a")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise SourceError(f"is text with a NUL byte in line {line}, so it may be damaged. Remove that byte.")
     if declared := re.match(r'"?sep=(.)"?[ \t,;]*(\r\n?|\n)', text):
         delimiter, text = declared[1], text[declared.end() :]
     else:
@@ -109,6 +112,8 @@ def _is_spaced_list(text: str) -> bool:
 
 def _is_title(row: list[str], width: int) -> bool:
     looks_like_a_file = re.search(r"\S\.[A-Za-z]{3,4}$", row[0]) and " " not in row[0]
+    if len(row) == width == 2 and not row[0]:
+        return False  # pandas leaves the header of its row numbers empty
     return width > 1 and (row[0].startswith("# ") or (sum(map(bool, row)) == 1 and not looks_like_a_file))
 
 

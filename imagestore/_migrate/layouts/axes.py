@@ -10,6 +10,8 @@ from imagestore._migrate.options import Options, spelled
 _USUAL_SIDES = (28, 32, 48, 64, 96, 128, 224, 256)
 _LONGEST = 8  # a 2-D array whose sides differ by more than this factor is more likely a table
 
+_COUNT_LAST = " If its last axis counts the images, as in MATLAB, give imagestore.migrate np.moveaxis(array, -1, 0)."
+
 
 class Axes(NamedTuple):
     shape: tuple[int, ...]  # of one image, as the source stores it
@@ -48,6 +50,7 @@ def image_axes(stored: tuple[int, ...], options: Options) -> Axes:
         return Axes(shape)
     raise SourceError(
         f"has images of shape {shape}, whose channels could come first or last. Pass --layout CHW or --layout HWC."
+        + _COUNT_LAST * (shape[1] in (1, 3) and last > 4)
     )
 
 
@@ -62,10 +65,10 @@ def is_stack(shape: tuple[int, ...]) -> bool:
             f"holds an array of shape {shape}: one colour image (pass --layout CHW) "
             "or three grey ones (pass --layout HW)."
         )
-    if (first == middle >= 16 and 4 < last < first) or (middle == last <= 4 and first != last):
+    if (first == middle >= 16 and 4 < last != first) or (middle == last <= 4 and first != last):
         raise SourceError(
             f"holds an array of shape {shape}: one image of {last} channels (pass --layout HWC) "
-            f"or {first:,} grey ones (pass --layout HW)."
+            f"or {first:,} grey ones (pass --layout HW).{_COUNT_LAST * (last > 4)}"
         )
     return last > 4
 

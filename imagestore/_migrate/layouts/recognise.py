@@ -12,6 +12,8 @@ from imagestore._errors import SourceError
 from imagestore._migrate.columns import text_of
 from imagestore._migrate.layouts.axes import flat_rows, image_axes, is_stack
 from imagestore._migrate.layouts.cifar import cifar_table
+from imagestore._migrate.layouts.classes import class_list, is_label, name_classes
+from imagestore._migrate.layouts.splits import SPLIT, SPLITS_BY_COUNT, paired, split_and_rest
 from imagestore._migrate.layouts.table import Table
 from imagestore._migrate.layouts.values import (
     ARRAYS,
@@ -23,13 +25,15 @@ from imagestore._migrate.layouts.values import (
     as_array,
     described,
     first_items,
+    has_flat_images,
     is_unlikely,
     kind_of,
+    length_of,
     numeric_shape,
     plain,
 )
 from imagestore._migrate.limits import MAX_VALUE_DEPTH
-from imagestore._migrate.model import SPLIT_NAMES, Findings, NoImagesError, Unusable
+from imagestore._migrate.model import Findings, NoImagesError, Unusable
 from imagestore._migrate.options import Options
 from imagestore._migrate.pickles import Frame
 
@@ -37,7 +41,6 @@ from imagestore._migrate.pickles import Frame
 _FIELD_NAMES = re.compile(
     r"(image|img|picture|frame|input|target|label|mask|depth|seg|segmentation|feature)s?|x|y|data|rgb|gt|"
 )
-_SPLIT = re.compile(rf"(?:^|[_ .-])({'|'.join(sorted(SPLIT_NAMES))})(?:[_ .-]set)?(?:$|[_ .-])", re.IGNORECASE)
 
 
 def tables_in(value: object, options: Options, findings: Findings) -> list[Table]:
@@ -80,7 +83,8 @@ class _Search:
     def _no_images(self, value: Any) -> SourceError:
         if self.options.shape or self.options.layout:
             return NoImagesError(f"holds no images that fit --shape and --layout, only {described(value)}.")
-        return NoImagesError(f"holds no images, only {described(value)}.")
+        hint = " If it keeps each image as a flat row, give the shape with --shape." * has_flat_images(value)
+        return NoImagesError(f"holds no images, only {described(value)}.{hint}")
 
     def _array(self, value: Any, shape: tuple[int, ...], kind: Kind, *, many: bool | None = None) -> Table:
         """`many` is given where the values around the array tell."""
@@ -89,14 +93,16 @@ class _Search:
             many = kind is Kind.MANY
         elif many is None:
             many = is_stack(shape)
-            if many and shape[0] == 4:
-                self.findings.note(f"an array of shape {shape} was read as 4 grey images; --layout CHW makes it one")
         elif many and len(shape) == 2:
             raise flat_rows(shape)
+        if many and kind is Kind.EITHER and (count := shape[0]) > 1:
+            self.findings.note(f"an array of shape {shape} was read as {count} grey images; --layout CHW makes it one")
         return Table(array, image_axes(shape[1:], self.options)) if many else Table([array], is_lone=True)
 
     def _sequence(self, value: Any) -> list[Table]:
         items = [plain(item) for item in value]
+        if pairs := paired(items, self.options):
+            return self._sequence(pairs)
         if self._is_record(items[0], nested=True) and all(isinstance(i, dict | list | tuple) for i in items):
             return self._records(items, None)
         kinds = [self.kind(item) for item in items]
@@ -106,7 +112,7 @@ class _Search:
             return self._fields(_numbered(items), positional=True)
         parts = [self.below(self.wanted).tables(item) for item in items]
         if isinstance(value, tuple) and len(items) in (2, 3) and set(kinds) == {Kind.NESTED}:
-            splits = ("train", "test") if len(items) == 2 else ("train", "val", "test")
+            splits = SPLITS_BY_COUNT[len(items)]
             self.findings.note(f"the {len(items)} parts of a tuple were named {', '.join(splits)}")
             for split, tables in zip(splits, parts, strict=True):
                 _mark(tables, "split", split)
@@ -188,9 +194,9 @@ class _Search:
             wanted = None if wanted in chosen else wanted.partition("/")[2] or None
         else:
             chosen = self._candidates(fields)
-            if wanted and not all(self.kind(fields[n]) is Kind.NESTED or _SPLIT.search(n) for n in chosen):
+            if wanted and not all(self.kind(fields[n]) is Kind.NESTED or SPLIT.search(n) for n in chosen):
                 raise SourceError(f"has nothing named {wanted!r} for --images. It holds {described(fields)}.")
-        if not isinstance(fields, Frame) and all(_SPLIT.search(name) for name in chosen):
+        if not isinstance(fields, Frame) and all(SPLIT.search(name) for name in chosen):
             return self._splits(fields, chosen, wanted)
         others = {name: item for name, item in fields.items() if name not in chosen}
         if len(chosen) == 1:
@@ -234,7 +240,9 @@ class _Search:
             return self.tables(value)
         many = None
         if isinstance(fields, Frame) or self._has_rows(value, list(fields.values())):
-            many = True
+            # A colour image beside three numbers looks the same as three grey images with their labels.
+            is_doubtful = name in ("image", "img") and shape[0] == 3 and not isinstance(fields, Frame)
+            many = None if is_doubtful else True
         elif kind in SINGLE and not name.endswith(("s", "data")):
             is_sample = name in ("image", "img") or any(isinstance(item, NUMBERS) for item in fields.values())
             many = False if is_sample else None
@@ -247,16 +255,16 @@ class _Search:
             return False
         if shape[0] == shape[1] or (len(shape) == 3 and shape[2] <= 4 and shape[1] != shape[2]):
             return False
-        return any(item is not value and _length(item) == shape[0] and not self._is_picture(item) for item in around)
+        return any(item is not value and length_of(item) == shape[0] and not self._is_picture(item) for item in around)
 
     def _is_picture(self, value: Any) -> bool:
         return self.kind(value) is not None and not is_unlikely(value, self.options)
 
     def _splits(self, fields: dict[str, Any], chosen: list[str], wanted: str | None) -> list[Table]:
-        parts: dict[str, dict[str, Any]] = {_split(name)[0]: {} for name in chosen}
+        parts: dict[str, dict[str, Any]] = {split_and_rest(name)[0]: {} for name in chosen}
         others = {}
         for name, item in fields.items():
-            split, rest = _split(name)
+            split, rest = split_and_rest(name)
             part = parts.get(split)
             if part is None or rest in part:
                 others[name] = item
@@ -264,27 +272,34 @@ class _Search:
                 part[rest] = item
         tables = []
         for split, part in parts.items():
-            picked = [rest for name in chosen for s, rest in [_split(name)] if s == split]
+            picked = [rest for name in chosen for s, rest in [split_and_rest(name)] if s == split]
             inner = picked[0] + (f"/{wanted}" if wanted else "") if wanted != self.wanted else wanted
             tables += _mark(self.below(inner)._fields(part), "split", split)
-        self._attach(tables, {name: item for name, item in others.items() if not _SPLIT.search(name)})
-        self._attach([], {name: item for name, item in others.items() if _SPLIT.search(name)})
+        self._attach(tables, {name: item for name, item in others.items() if not SPLIT.search(name)})
+        self._attach([], {name: item for name, item in others.items() if SPLIT.search(name)})
         return tables
 
     def _attach(self, tables: list[Table], others: dict[str, Any]) -> None:
         """Make columns of the values that go with the images, and own up to the rest."""
         table = tables[0] if len(tables) == 1 else None
-        for name, value in _flattened(others, table):
+        is_run = not any(table.is_lone for table in tables)
+        lists = {name: found for name, value in others.items() if is_run and (found := class_list(name, value))}
+        if table and not any(map(is_label, [*others, *table.columns])):
+            lists = {}  # without numbered labels, such names are the labels
+        for name, value in _flattened({name: value for name, value in others.items() if name not in lists}, table):
             if isinstance(value, SCALARS) and tables and self.kind(value) is None:
                 _mark(tables, name, value)
             elif table is None or isinstance(value, Unusable):
                 self.findings.leave_out(f"{name!r}, {described(value)}")
             elif table.is_lone and not self._is_picture(value):
                 table.add(name, [value[:] if isinstance(value, ARRAYS) else value])
-            elif not table.is_lone and _length(value) == len(table) and not self._are_pictures(value):
+            elif not table.is_lone and length_of(value) == len(table) and not self._are_pictures(value):
                 table.add(name, value)
             else:
                 self.findings.leave_out(f"{name!r}, {described(value)}")
+        for name, class_names in lists.items():
+            if not name_classes(tables, class_names):
+                self.findings.leave_out(f"{name!r}, {described(others[name])}")
 
     def _are_pictures(self, column: Any) -> bool:
         return not isinstance(column, pa.Array) and any(self._is_picture(plain(i)) for i in first_items(column[:1]))
@@ -302,10 +317,6 @@ def _flattened(others: dict[str, Any], table: Table | None, prefix: str = "") ->
             yield prefix + name, value
 
 
-def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, (list, tuple, pa.Array, *ARRAYS)) else None
-
-
 def _names_fields(value: dict[Any, Any]) -> bool:
     if len(value) > 4 * FEW:
         return False
@@ -313,15 +324,7 @@ def _names_fields(value: dict[Any, Any]) -> bool:
 
 
 def _bare(name: str) -> str:
-    return _SPLIT.sub("", name).lower()
-
-
-def _split(name: str) -> tuple[str, str]:
-    """("train", "images") for "train_images"."""
-    match = _SPLIT.search(name)
-    if match is None:
-        return "", name
-    return match[1], "_".join(filter(None, (name[: match.start()], name[match.end() :]))) or "images"
+    return SPLIT.sub("", name).lower()
 
 
 def _numbered(items: Any) -> dict[str, Any]:

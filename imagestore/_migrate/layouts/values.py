@@ -15,7 +15,7 @@ from imagestore._migrate.containers.parquet import frame_of
 from imagestore._migrate.limits import MAX_PIXELS, MAX_VALUE_DEPTH
 from imagestore._migrate.model import Array, LazyArray, Unusable
 from imagestore._migrate.options import Options
-from imagestore._migrate.pickles import Frame
+from imagestore._migrate.pickles import Frame, series_column
 from imagestore._migrate.pictures import image_format
 
 FEW = 16  # up to this many items may be the fields of a record; more are rows
@@ -47,8 +47,8 @@ def plain(value: Any) -> Any:
         return bytes(value)
     if isinstance(value, pa.Table | pa.RecordBatch):
         return frame_of(pa.record_batch([_whole(column) for column in value.columns], value.schema.names))
-    if hasattr(value, "iloc") and hasattr(value, "columns"):
-        return Frame({name: value[name].to_numpy() for name in value.columns})
+    if hasattr(value, "iloc"):
+        return _from_pandas(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -58,6 +58,23 @@ def plain(value: Any) -> Any:
     if hasattr(value, "__array__"):
         return plain(np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value))
     return list(value) if isinstance(value, range) else value
+
+
+def _from_pandas(value: Any) -> Any:
+    """As the same object comes out of a pickle."""
+    index = value.index
+    is_default = index.names == [None] and np.array_equal(index, np.arange(len(index)))
+    if value.ndim == 1:
+        if is_default or not (name := series_column(value.to_numpy(), index.to_numpy())):
+            return plain(value.to_numpy())
+        value = value.to_frame(name)
+    frame = Frame({name: value[name].to_numpy() for name in value.columns})
+    if len(frame) < len(value.columns):
+        raise SourceError("has several columns of one name. Rename them.")
+    for level, title in enumerate(() if is_default else index.names):
+        title = title or ("index" if index.nlevels == 1 else f"level_{level}")
+        frame[f"{title}_index" if title in frame else title] = index.get_level_values(level).to_numpy()
+    return frame
 
 
 def _whole(column: Any) -> Any:
@@ -179,6 +196,10 @@ def first_items(value: Any) -> list[Any]:
     return list(islice((item for item in items if not is_missing(item)), FEW))
 
 
+def length_of(value: Any) -> int | None:
+    return len(value) if isinstance(value, (list, tuple, pa.Array, *ARRAYS)) else None
+
+
 def is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
@@ -212,6 +233,15 @@ def is_unlikely(value: Any, options: Options) -> bool:
             return False
         value = max(holders, key=lambda item: math.prod(numeric_shape(item) or (MAX_PIXELS,)))
     return False
+
+
+def has_flat_images(value: Any, depth: int = 0) -> bool:
+    """Whether something without images has items that are long enough to be flattened ones."""
+    if (shape := numeric_shape(value)) is not None:
+        return depth > 1 and shape[0] >= 64
+    items = first_items(value)[:4] if isinstance(value, dict | list | tuple) and depth < 3 else []
+    is_rows = depth == 0 and (len(items) > 3 or isinstance(value, list))
+    return any(has_flat_images(plain(item), depth + 1 + is_rows) for item in items)
 
 
 def described(value: Any) -> str:

@@ -8,14 +8,16 @@ values rather than an error. Two signs tell the kinds apart:
 - only a fresh one spells out a class or function that an earlier dump has spelled out.
 
 Dumps are taken as fresh, and their memos dropped, until the first sign. The stream is then read again,
-with one memo, from the last dump that is known to be fresh or from one of its neighbours. Nothing shows
-where one reused Pickler ends and another begins if their dumps hold no array or other class.
+with one memo, from the last dump that is known to be fresh or from one of its neighbours. Where there
+is no sign and the two readings differ, `doubt` refuses the file.
 """
 
+import io
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from imagestore._errors import SourceError
+from imagestore._migrate.pickles.doubt import Doubt, two_readings
 from imagestore._migrate.pickles.job import Job
 from imagestore._migrate.pickles.limits import Truncated, explain
 from imagestore._migrate.pickles.machine import Machine, MissingMemo
@@ -65,13 +67,19 @@ def load_pickles(stream: BinaryIO, *, trust: bool = False) -> Iterator[object]:
         raise explain(error) from error
 
 
+def load_only_pickle(data: bytes) -> object:
+    """The value of a small file of one dump. Any other number of dumps is a ValueError."""
+    (value,) = _templates.read(data) or load_pickles(io.BytesIO(data))
+    return value
+
+
 def _has_more(reader: Reader) -> bool:
     reader.refill()
     return reader.data[reader.pos : reader.pos + 3] not in (b"", b"\n", b"\r\n")  # editors add these
 
 
 class _Dumps:
-    __slots__ = ("binary", "job", "looked_ahead", "memo", "names", "origins", "recent")
+    __slots__ = ("binary", "doubt", "job", "looked_ahead", "memo", "names", "origins", "recent")
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -81,6 +89,7 @@ class _Dumps:
         self.names: set[tuple[str, str]] = set()  # spelled out since then
         self.memo: dict[int, Any] | None = None  # kept only for a reused Pickler
         self.looked_ahead = False
+        self.doubt = Doubt()
 
     def next(self) -> object:
         reader = self.job.reader
@@ -105,6 +114,9 @@ class _Dumps:
             )
 
     def _load_fresh(self, start: int) -> object:
+        reader = self.job.reader
+        reader.refill()
+        is_implicit = reader.data.startswith((b"\x80\x04", b"\x80\x05"), reader.pos)
         machine = Machine(self.job, {})
         try:
             value = machine.run()
@@ -112,6 +124,10 @@ class _Dumps:
             if isinstance(error, Truncated) or not self.origins or not machine.recalls:
                 raise
             return self._read_again(start, None if isinstance(error, MissingMemo) else str(error))
+        self.doubt.is_settled |= not machine.names.isdisjoint(self.names)
+        is_doubtful = is_implicit and self.doubt.is_raised_by(machine)
+        if is_implicit and (start or not reader.at_end()):
+            self.doubt.follow(machine)
         if not self.origins or not machine.names.isdisjoint(self.names):
             self.origins, self.names = [start, *self.recent], machine.names
             return value
@@ -120,6 +136,8 @@ class _Dumps:
         self.names |= machine.names
         if machine.recalls and self._reused_later():
             return self._read_again(start, None)
+        if is_doubtful and not self.doubt.is_settled:
+            raise two_readings(start)
         return value
 
     def _reused_later(self) -> bool:
@@ -133,7 +151,9 @@ class _Dumps:
             while not reader.at_end():
                 machine = Machine(self.job, {})
                 machine.run()
+                self.doubt.follow(machine)
                 if not machine.names.isdisjoint(names):
+                    self.doubt.is_settled = True
                     break
                 names |= machine.names
         except SourceError as error:  # any other is raised when its turn comes

@@ -15,7 +15,7 @@ from imagestore._errors import SourceError
 from imagestore._migrate.pickles.arrays import Array, object_array
 from imagestore._migrate.pickles.job import UNBUILT, Internal, Job, Pending, check_keys, expect
 from imagestore._migrate.pickles.limits import ITEM_BYTES, damaged
-from imagestore._migrate.pickles.plain import Frame
+from imagestore._migrate.pickles.plain import Frame, series_column
 from imagestore._migrate.pickles.standard import Slice
 
 _TIME_UNITS = {7: "s", 8: "ms", 9: "us", 10: "ns"}  # NumPy's own numbering
@@ -172,6 +172,10 @@ def _finish_frame(job: Job, state: object) -> Frame:
         name = collections.Counter(names).most_common(1)[0][0]
         shown = repr(name[:100]) if isinstance(name, str) else "alike"
         raise SourceError(f"the table has several columns named {shown}; rename them and save it again")
+    return _with_index(job, frame, index)
+
+
+def _with_index(job: Job, frame: Frame, index: _Index) -> Frame:
     job.charge(8 * len(index))
     if not index.is_default():
         for number, (name, level) in enumerate(zip(index.names, index.levels, strict=True)):
@@ -184,11 +188,18 @@ def _finish_frame(job: Job, state: object) -> Frame:
     return frame
 
 
-def _finish_series(job: Job, state: object) -> Array:
-    (values, _), *others = _table(state).blocks[:2]
+def _finish_series(job: Job, state: object) -> Array | Frame:
+    table = _table(state)
+    (values, _), *others = table.blocks[:2]
     if others:
         raise damaged("a series has several columns")
-    return _column(job, values)
+    column, index = _column(job, values), expect(table.axes[0], _Index)
+    if index.is_default() or not (name := series_column(column, index.levels[0])):
+        return column
+    if len(column) != len(index):
+        raise damaged("a series does not fit its index")
+    check_keys(job, index.names)
+    return _with_index(job, Frame({name: column}), index)
 
 
 def _timestamp(job: Job, value: Any, frequency: object = None, zone: object = None, unit: object = 10) -> object:

@@ -45,7 +45,7 @@ class Machine:
         self.job = job
         self.memo = memo
         self.names: set[tuple[str, str]] = set()  # the classes and functions it spelled out
-        self.recalls = False  # whether it read from the memo
+        self.recalls: set[int] = set()  # what it read from the memo
         self.repeats = Repeats(job, memo)
 
     def run(self) -> Any:
@@ -216,7 +216,7 @@ class Machine:
         return found
 
     def _recall(self, index: int) -> object:
-        self.recalls = True
+        self.recalls.add(index)
         try:
             value = self.memo[index]
         except KeyError:

@@ -21,6 +21,14 @@ class Frame(dict[Any, npt.NDArray[Any]]):
     """
 
 
+def series_column(values: npt.NDArray[Any], index: npt.NDArray[Any]) -> str | None:
+    """A name for a Series' values if its index says which is which, as it does of images or by text."""
+    first = values[0] if len(values) else None
+    if isinstance(first, bytes) or hasattr(first, "getbands") or getattr(first, "ndim", 0) > 1:
+        return "image"
+    return "label" if index.dtype.kind in "OU" else None
+
+
 _CONTAINERS = frozenset({list, tuple, dict, Frame, set, frozenset})
 
 # By id: the container (which keeps the id taken), its plain form, its height and its cost.

@@ -160,8 +160,14 @@ class Template:
             end = start + int.from_bytes(data[position:start], "little")
             return data[start:end].decode().encode("latin1") if is_text else data[start:end], end
 
+        length = size.to_bytes(width, "little")
+
         def read(data: bytes, position: int) -> tuple[Any, int]:
-            block, end = read_block(data, position)
+            if not is_text and data.startswith(length, position):
+                end = position + width + size
+                block = data[end - size : end]
+            else:
+                block, end = read_block(data, position)
             if len(block) != size:
                 raise _Unfit
             array = np.ndarray(shape, dtype, block, 0, strides)
