@@ -1,7 +1,8 @@
 """50x50 crops of 300x300 images that are in the page cache, against what people write by hand."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,11 +60,11 @@ class OneByOne(Ours):
 
 
 def run(folder: Path, quick: bool) -> Iterator[Result]:
-    images, rounds = Images(400 if quick else 24_000), 2 if quick else 15
-    turns = {"rounds": rounds, "warm_up": 1 if quick else 8}
-    large, small = {"batch": 4096, "calls": 1 if quick else 5, **turns}, {"batch": 256, "calls": 80, **turns}
+    images, rounds = Images(400 if quick else 24_000), 2 if quick else 11
+    turns = {"rounds": rounds} if quick else {"rounds": rounds, "seconds": 0.2, "warm_up": 4}
+    large, small = {"batch": 4096, **turns}, {"batch": 256, **turns}
 
-    def against(work: str, ours: object, other: object, sizes: dict[str, int], target: float) -> Result:
+    def against(work: str, ours: object, other: object, sizes: dict[str, float], target: float) -> Result:
         first, second = contest([ours, other], "cached", **sizes)
         return Result(work, first.rate / second.rate, at_least=target, detail={"ours": first, "theirs": second})
 
@@ -86,7 +87,7 @@ def run(folder: Path, quick: bool) -> Iterator[Result]:
             yield Result(f"Time with {work}, batch 4,096", plain.rate / score.rate, at_most=most, detail=detail)
         ours.kind = OneByOne
         with entered(H5py, folder, images) as h5py:
-            yield against("One id, one box, against h5py", ours, h5py, {"batch": 4096, **turns}, 1)
+            yield against("One id, one box, against h5py", ours, h5py, large, 1)
 
 
 def _batch_ids(images: Images, turn: int) -> tuple[int, np.ndarray]:
@@ -109,11 +110,19 @@ def _whole_batches(name: str, store_path: Path, pickle_path: Path, images: Image
     for _ in range(6):
         if not np.array_equal(ours(), theirs()):
             raise AssertionError("the pixels differ")
-    times = alternate({"ours": ours, "pickle": theirs}, rounds)
+    runs = {"ours": (ours, 60), "pickle": (theirs, 3)}
+    times = alternate({name: partial(_repeat, *run) for name, run in runs.items()}, rounds)
+    for side, (_, calls) in runs.items():
+        times[side].rounds = [seconds / calls for seconds in times[side].rounds]
     ratio = times["pickle"].median / times["ours"].median
     return Result(
         f"{name}: a region of a whole batch, against unpickling and slicing", ratio, at_least=30, detail=times
     )
+
+
+def _repeat(action: Callable[[], object], calls: int) -> None:
+    for _ in range(calls):
+        action()
 
 
 def _keeping_thumbnails(name: str, path: Path, images: Images, rounds: int) -> list[Result]:

@@ -51,9 +51,9 @@ class Round(NamedTuple):
 
 def _crop(seed: int, batch: int, side: int, calls: int) -> Round:
     contender, images = _here["contender"], _here["images"]
-    requests = [images.request(seed * calls + call, batch, side) for call in range(calls)]
+    requests = [images.request(seed * 100_000 + call, batch, side) for call in range(calls)]
     prepared = list(map(contender.prepare, requests))
-    for _ in range(3):
+    for _ in range(5):
         read, started = bytes_read(), time.perf_counter()
         for request in prepared:
             crops = contender.crop(request)
@@ -133,24 +133,32 @@ def contest(
     batch: int,
     side: int = 50,
     calls: int = 1,
+    seconds: float = 0,
     warm_up: int = 1,
 ) -> list[Score]:
-    """Each entrant's score on the same random boxes.
+    """Each entrant's score on the same sequence of random boxes.
 
-    `cache` is "cached", "evicted" (before each round) or "capped" (at a quarter of the data).
+    `cache` is "cached", "evicted" (before each round) or "capped" (at a quarter of the data). A round is `calls`
+    batches, or as many as take an entrant about `seconds`: after a pause, a system may need some tens of
+    milliseconds to wake a second core, and a short round would measure only that.
     """
-    scores = [Score(batch * calls, []) for _ in entrants]
+    scores = []
     with contextlib.ExitStack() as stack:
         for entrant in entrants:
             group = stack.enter_context(_memory_group(entrant)) if cache == "capped" else None
             entrant.open(cached=cache == "cached", group=group)
+            count = calls
             for seed in range(warm_up):  # imports, page tables, and a capped cache's first filling
-                entrant.crop(rounds + seed, batch, side, calls)
+                taken = entrant.crop(rounds + seed, batch, side, count).seconds
+                count = max(calls, round(count * seconds / taken))
+                if 0 < 4 * seconds < taken:
+                    break
+            scores.append(Score(batch * count, []))
         for seed in range(rounds):
             for entrant, score in zip(entrants, scores, strict=True):
                 if cache == "evicted":
                     entrant.open(cached=False)
-                score.rounds.append(entrant.crop(seed, batch, side, calls))
+                score.rounds.append(entrant.crop(seed, batch, side, score.crops // batch))
     return scores
 
 

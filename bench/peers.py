@@ -32,9 +32,8 @@ def run(folder: Path, quick: bool) -> Iterator[Result]:
         for kind in PEERS:
             with entered(kind, folder, images) as peer:
                 for cache in TITLES if CAN_EVICT else ["cached"]:
-                    # A peer that reads whole files needs no more than a round to be warm.
-                    warm_up = 20 if cache == "cached" and kind in (MemoryMap, Lmdb, Blosc2) and not quick else 1
-                    us, them = contest([ours, peer], cache, warm_up=warm_up, **sizes)
+                    lasting = {"seconds": 0.2, "warm_up": 4} if cache == "cached" and not quick else {}
+                    us, them = contest([ours, peer], cache, **sizes, **lasting)
                     detail = {"cache": cache, "peer": kind.name, "ours": us, "theirs": them}
                     yield Result(f"{TITLES[cache]}, against {kind.name}", us.rate / them.rate, detail=detail)
                     if cache == "cached":
@@ -44,7 +43,10 @@ def run(folder: Path, quick: bool) -> Iterator[Result]:
 
 
 def draw(results: list[Result], path: Path) -> None:
-    """A bar for each contender's median rate, with a line from its slowest round to its fastest."""
+    """A bar for each contender's median rate, with a line from its slowest round to its fastest.
+
+    imagestore runs once beside each peer, and its bar is the middle one of those runs.
+    """
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.3), dpi=110, layout="constrained")
@@ -54,9 +56,7 @@ def draw(results: list[Result], path: Path) -> None:
         if not details:
             axes.set_axis_off()
             continue
-        ours = type(details[0]["ours"])(
-            details[0]["ours"].crops, [one for each in details for one in each["ours"].rounds]
-        )
+        ours = sorted((each["ours"] for each in details), key=lambda score: score.rate)[len(details) // 2]
         scores = {"imagestore": ours} | {each["peer"]: each["theirs"] for each in details}
         fastest = max(score.rates[-1] for score in scores.values())
         for name, score in sorted(scores.items(), key=lambda item: item[1].rate):

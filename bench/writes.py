@@ -48,12 +48,19 @@ def _large_images(folder: Path, backend: str, quick: bool) -> Iterator[Result]:
                 assert result.dtype == np.uint8
 
         one.append(image)
-        contenders = {"append of an array": lambda: store.append(image), "map into a new store": mapped}
+        contenders = {"append of an array": lambda: store.append(image), "map of it alone to a new store": mapped}
         if importlib.util.find_spec("torch") and not quick:
             import torch
 
             contenders["append of a tensor"] = lambda: store.append(torch.from_numpy(image))
         times = alternate(contenders | {"plain": lambda: write_and_sync(next(paths), image)}, 2 if quick else 31)
+        # A new store's folders and first commit cost the same for any number of images.
+        count = 2 if quick else 16
+        several = image.repeat(count, axis=0)
+        one.append(several[1:])
+        in_bulk = alternate({"ours": mapped, "plain": lambda: write_and_sync(next(paths), several)}, 1 if quick else 5)
+    ratio = in_bulk["ours"].median / in_bulk["plain"].median
+    yield Result(f"{backend}: time for map of {count} images of 2048x2048x3", ratio, at_most=2, detail=in_bulk)
     for name in contenders:
         detail = {"ours": times[name], "plain": times["plain"]}
         ratio = times[name].median / times["plain"].median

@@ -14,7 +14,6 @@ from imagestore._arrays import Array, Ints, all_below, as_numpy, pick, stretches
 from imagestore._errors import BadTypeError, BadValueError, OutsideImageError, UnknownKeyError
 from imagestore._index import arrow
 from imagestore._index.ids import Ids, id_at, parse_ids
-from imagestore._index.part import size_column
 from imagestore._index.table import MISSING, require_found
 from imagestore._layout import MAIN_FIELD
 from imagestore._read import padding
@@ -146,11 +145,9 @@ class Selection:
 
     def places(self, positions: Ints) -> Places:
         """Where these rows' images lie, and their sizes."""
-        rows, size = self.index.rows(self.field, positions), self.reader.layout.size
-        if size:
-            return Places(rows, *size)
-        sizes = self.index.numbers(size_column(self.field), positions)
-        return Places(rows, sizes[:, 0].astype(np.int64), sizes[:, 1].astype(np.int64))
+        if size := self.reader.layout.size:
+            return Places(self.index.rows(self.field, positions), *size)
+        return Places(*self.index.rows_and_sizes(self.field, positions))
 
     def crop(self, positions: Ints, region: AnyRegion, out: Array | None = None, pad: Any = None) -> Array:
         """A batch of crops. One position is repeated for a region of many boxes."""

@@ -13,10 +13,13 @@ from imagestore._folder import Folder
 from imagestore._index import arrow
 from imagestore._index.columns import is_offered
 from imagestore._index.ids import Ids, are_strings, id_at, keys_of
-from imagestore._index.part import OUR_TYPES, Part, row_column
+from imagestore._index.part import OUR_TYPES, Part, row_column, size_column
 from imagestore._manifest import MANIFEST, TableEntry
 
 MISSING = -1
+
+# A height and a width move as one int64, which NumPy does several times faster than a pair.
+_ITEMS = {pa.int64(): np.int64, pa.uint32(): np.uint32, OUR_TYPES["size"]: np.int64}
 
 
 class Index:
@@ -99,7 +102,7 @@ class Index:
         if len(self.parts) == 1:
             yield 0, slice(None), positions
         elif len(positions):
-            first, last = self.starts.searchsorted([positions.min(), positions.max()], "right") - 1
+            first, last = self.starts.searchsorted(positions[[positions.argmin(), positions.argmax()]], "right") - 1
             for number in range(first, last + 1):
                 start, stop = self.starts[number : number + 2]
                 which = np.flatnonzero((positions >= start) & (positions < stop))
@@ -108,13 +111,21 @@ class Index:
 
     def numbers(self, name: str, positions: Ints) -> Array:
         """Values from one of our own columns."""
-        empty = arrow.numbers(pa.nulls(0, OUR_TYPES[name.rsplit(":", 1)[1]]))
-        result = np.empty((len(positions), *empty.shape[1:]), empty.dtype)
-        # As one item for each row, vectors move in a single step.
-        items = result.view(f"V{result.itemsize * max(empty.shape[1:], default=1)}").reshape(-1)
+        return self._numbers([name], positions)[0]
+
+    def rows_and_sizes(self, field: str, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        """The first rows, heights and widths of images in a field whose sizes vary."""
+        rows, sizes = self._numbers([row_column(field), size_column(field)], positions)
+        sides = sizes.view(np.int32)
+        return rows, sides[::2].astype(np.int64), sides[1::2].astype(np.int64)
+
+    def _numbers(self, names: list[str], positions: Ints) -> list[Array]:
+        kinds = [OUR_TYPES[name.rsplit(":", 1)[1]] for name in names]
+        results = [np.empty(len(positions), _ITEMS[kind]) for kind in kinds]
         for number, which, places in self.by_part(positions):
-            items[which] = self.parts[number].numbers(name).take(places, axis=0).view(items.dtype).reshape(-1)
-        return result
+            for name, result in zip(names, results, strict=True):
+                result[which] = self.parts[number].numbers(name).reshape(-1).view(result.dtype)[places]
+        return results
 
     def rows(self, field: str, positions: Ints) -> Ints:
         """Where these images start in a field's array."""
