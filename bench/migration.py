@@ -15,7 +15,7 @@ from imagestore._memory import private_bytes
 
 
 def run(folder: Path, quick: bool) -> Iterator[Result]:
-    yield from _batches(folder / "batches", files=2 if quick else 3, images=100 if quick else 4000)
+    yield from _batches(folder / "batches", files=2 if quick else 3, images=100 if quick else 3000)
     yield from _memory(folder / "memory", images=50 if quick else 1000)
     yield from _samples(folder / "samples", files=1000 if quick else 100_000)
 
@@ -116,6 +116,8 @@ def _samples(folder: Path, files: int) -> Iterator[Result]:
         shard.mkdir(parents=True)
     for number, path in enumerate(paths):
         Path(path).write_bytes(dumps[number % 1000])
+    if hasattr(os, "sync"):
+        os.sync()  # or the first fsync on the clock would pay for writing the sources
 
     def unpickle(_: Path) -> None:
         for path in paths:

@@ -24,7 +24,8 @@ def verify(store: str, more: tuple[str, ...], against: tuple[str, ...], trust: b
         raise click.UsageError(f"Put --against before the sources: imagestore verify {store} --against {more[0]}")
     with ImageStore.open(store) as opened:
         opened.verify()
-        click.echo(f"{store} is sound: {len(opened):,} images match their checksums.")
+        matches = "image matches its checksum" if len(opened) == 1 else "images match their checksums"
+        click.echo(f"{store} is sound: {len(opened):,} {matches}.")
     if against:
         comparison = compare_with_sources(store, [*against, *more], trust=trust)
         click.echo(comparison)

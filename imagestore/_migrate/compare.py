@@ -70,11 +70,13 @@ def compare(
 
         def jobs() -> Iterator[tuple[Source, Options]]:
             for known in record.match(walk()):
+                if _is_labels_file(known.source, migration):
+                    continue
                 if known.entry is not None:
                     waiting.append(known)
                     # A class folder's label depends on how the sources are spelled, and `source` has it anyway.
                     yield known.source._replace(folders=()), options_of(known.entry.options)
-                elif not _is_labels_file(known.source, migration):
+                else:
                     result.never_migrated.append(known.source.path)
 
         for _, start in decode_ahead(jobs()):
@@ -128,7 +130,7 @@ def _compare(known: Known, decoded: Decoded, stored: StoredImages, result: Compa
         if known.has_changed:
             findings.leave_out("whatever was changed in it, other than pixels and labels, after it was migrated")
     result.never_migrated += [f"{source.path}: {line}" for line in findings.skipped]
-    result.left_out.add(source.name, dict.fromkeys([*findings.left_out, *entry.left_out.splitlines()]))
+    result.left_out.add(source.name, dict.fromkeys([*findings.left_out, *known.left_out()]))
     return count
 
 

@@ -56,6 +56,14 @@ class Known(NamedTuple):
     position: int = MISSING  # of the entry
     has_changed: bool = False
 
+    def left_out(self) -> list[str]:
+        """What the store lacks of a file that it knows."""
+        assert self.entry is not None
+        lines, was_in = self.entry.left_out.splitlines(), self.entry.name.split("/")[-2:-1]
+        if was_in and self.source.folders and self.source.folders[-1] != was_in[0]:
+            lines.append(f"its move to the folder {self.source.folders[-1]!r}; the store has it under {was_in[0]!r}")
+        return lines
+
 
 class _Lookup:
     """Positions by hash, at 16 bytes a source. A hit is only a candidate."""

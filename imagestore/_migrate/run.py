@@ -136,10 +136,8 @@ class _Run:
             return True
         report.earlier += 1
         self._note_labels_used(source, entry.labels_from.splitlines())
-        if entry.left_out or entry.skipped:
-            self._account(
-                source.name, source.path, Findings([], entry.left_out.splitlines(), entry.skipped.splitlines())
-            )
+        if (left_out := known.left_out()) or entry.skipped:
+            self._account(source.name, source.path, Findings([], left_out, entry.skipped.splitlines()))
         path = printable(source.path)
         if source.mtime_ns != entry.mtime_ns if path == entry.path else not os.path.lexists(entry.path):
             # Touched or moved: the next run should not have to read it again to know it.

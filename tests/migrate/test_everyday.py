@@ -32,10 +32,35 @@ def test_other_spellings_of_splits(value, label, migrate, tmp_path):
     assert (column(store, label), column(store, "split")) == (Y, ["train"] * 4 + ["test"] * 2)
 
 
-@pytest.mark.parametrize("count", [3, 6])  # with three images, the list could pass for a column
-def test_a_class_list_names_the_labels(count, migrate):
-    store = migrate({"images": A[:count], "y": NUMBERS[:count], "list_classes": np.array(CLASSES, "S")})
-    assert column(store, "label_name") == [CLASSES[number] for number in NUMBERS[:count]]
+@pytest.mark.parametrize("rows", [slice(1, 4), slice(None)])  # with three images, the list could pass for a column
+def test_a_class_list_names_the_labels(rows, migrate):
+    store = migrate({"images": A[rows], "y": NUMBERS[rows], "list_classes": np.array(CLASSES, "S")})
+    assert column(store, "label_name") == [CLASSES[number] for number in NUMBERS[rows]]
+
+
+def test_a_name_for_each_image_is_no_class_list(migrate):
+    rows = [{"image": A[n], "label": NUMBERS[n], "classes": CLASSES[n]} for n in range(3)]
+    assert column(migrate(rows), "classes") == CLASSES
+    either = migrate({"images": A[:3], "label": NUMBERS[:3], "classes": CLASSES}, "either")
+    assert "label_name" not in either.index.column_names
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_lossy"), [("--resize 4", True), ("--mode L", True), ("--max-side 99", False), ("--mode RGBA", False)]
+)
+def test_a_lossy_conversion_does_not_invite_deletion(flags, is_lossy, tmp_path):
+    path = dump(tmp_path / "f", A)
+    assert ("NOT everything" in run("migrate", path, tmp_path / "store", *flags.split())[1]) == is_lossy
+    assert ("not all that is in them" in run("verify", tmp_path / "store", "--against", path)[1]) == is_lossy
+
+
+def test_a_move_to_another_class_is_reported(tmp_path):
+    path = dump(tmp_path / "in" / "cat" / "1.pkl", A[0])
+    run("migrate", tmp_path / "in", tmp_path / "store")
+    path.parent.rename(tmp_path / "in" / "dog")
+    for _ in range(2):
+        assert "move to the folder 'dog'" in run("migrate", tmp_path / "in", tmp_path / "store")[1]
+    assert "move to the folder 'dog'" in run("verify", tmp_path / "store", "--against", tmp_path / "in")[1]
 
 
 def test_a_class_list_is_not_used_if_labels_may_count_from_one(tmp_path):

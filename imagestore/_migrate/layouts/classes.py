@@ -35,6 +35,8 @@ def name_classes(tables: list[Table], names: list[str]) -> bool:
     every = np.concatenate(numbers or [np.empty(0)])
     if every.dtype.kind not in "iu" or not every.size or every.min() != 0 or every.max() >= len(names):
         return False
+    if len(set(every.tolist())) == len(every) == len(names) and (np.diff(every) < 0).any():
+        return False  # as likely a name for each image
     for table, labels in zip(tables, numbers, strict=True):
         table.add("label_name", np.array(names, object)[labels].tolist())
     return True

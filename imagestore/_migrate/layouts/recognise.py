@@ -203,12 +203,14 @@ class _Search:
             tables = self.below(wanted)._chosen(chosen[0], fields)
             if keys is not None:
                 tables[0].keys = keys
-            self._attach(tables, _as_labels(others) if positional else others)
+            self._attach(tables, _as_labels(others) if positional else others, are_columns=isinstance(fields, Frame))
         elif wanted != self.wanted:
             tables = self._groups({name: fields[name] for name in chosen}, wanted)
             for table in tables:
                 table.keys = table.keys if keys is None else keys
-                self._attach([table], _as_labels(others) if positional else others)
+                self._attach(
+                    [table], _as_labels(others) if positional else others, are_columns=isinstance(fields, Frame)
+                )
         else:
             shown = "; ".join(f"{name!r} is {described(fields[name])}" for name in chosen[:8])
             raise SourceError(
@@ -279,11 +281,11 @@ class _Search:
         self._attach([], {name: item for name, item in others.items() if SPLIT.search(name)})
         return tables
 
-    def _attach(self, tables: list[Table], others: dict[str, Any]) -> None:
+    def _attach(self, tables: list[Table], others: dict[str, Any], *, are_columns: bool = False) -> None:
         """Make columns of the values that go with the images, and own up to the rest."""
         table = tables[0] if len(tables) == 1 else None
-        is_run = not any(table.is_lone for table in tables)
-        lists = {name: found for name, value in others.items() if is_run and (found := class_list(name, value))}
+        may_list = not are_columns and not any(table.is_lone for table in tables)
+        lists = {name: found for name, value in others.items() if may_list and (found := class_list(name, value))}
         if table and not any(map(is_label, [*others, *table.columns])):
             lists = {}  # without numbered labels, such names are the labels
         for name, value in _flattened({name: value for name, value in others.items() if name not in lists}, table):

@@ -129,7 +129,7 @@ def _one_by_one(table: Table, items: Iterator[object], options: Options, finding
 def _picture(options: Options, findings: Findings, row: tuple[int, Any]) -> tuple[Picture, str | None]:
     """The image, and its mode if it was decoded."""
     if isinstance(row[1], Picture):
-        return converted(row[1], options), None
+        return _converted(row[1], options, findings), None
     value = plain(row[1])
     if data := encoded(value):
         picture, *more = islice(read_pictures(io.BytesIO(data), keep_alpha=wants_alpha(options)), 2)
@@ -146,8 +146,18 @@ def _picture(options: Options, findings: Findings, row: tuple[int, Any]) -> tupl
         axes = image_axes(array.shape, options)
         if axes.planar:
             findings.note("channels were moved from the first axis to the last")
-        return converted(Picture(axes.arranged(array)), options), None
+        return _converted(Picture(axes.arranged(array)), options, findings), None
     return finished(picture, options, findings)
+
+
+def _converted(picture: Picture, options: Options, findings: Findings) -> Picture:
+    result = converted(picture, options)
+    before, after = picture.pixels, result.pixels
+    if before.shape[:2] != after.shape[:2]:
+        findings.leave_out("the images at their own size, since they were resized")
+    if after[0, 0].size < before[0, 0].size or after.itemsize < before.itemsize:
+        findings.leave_out(f"the channels or bits that --mode {options.mode} drops")
+    return result
 
 
 def wants_alpha(options: Options) -> bool:
@@ -158,5 +168,5 @@ def finished(picture: Picture, options: Options, findings: Findings) -> tuple[Pi
     """A decoded image as it will be stored, and its mode."""
     if picture.lost_transparency and not options.mode:
         findings.leave_out("which colours are transparent (--mode RGBA keeps that)")
-    picture = converted(picture, options)
+    picture = _converted(picture, options, findings)
     return picture, mode_of(picture)
