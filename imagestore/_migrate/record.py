@@ -38,10 +38,12 @@ class Entry(NamedTuple):
     labels_from: str  # a line for each file beside it that gave it labels
 
 
+Row = tuple[Any, ...]  # an Entry, or a plain tuple of its fields, which costs the garbage collector nothing
+
 _TYPES = {str: pa.large_string(), int: pa.int64(), bool: pa.bool_()}
 
 
-def as_columns(entries: list[Entry]) -> tuple[list[str], dict[str, Any]]:
+def as_columns(entries: list[Row]) -> tuple[list[str], dict[str, Any]]:
     """The names and the other columns, for `record_sources`."""
     names, *others = map(list, zip(*entries, strict=True))
     fields = list(Entry.__annotations__.items())[1:]

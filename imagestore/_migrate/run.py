@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, groupby, islice, tee
+from itertools import chain, groupby, islice, repeat, tee
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +13,7 @@ from imagestore._migrate.labels import Labels
 from imagestore._migrate.labels.apply import apply_labels
 from imagestore._migrate.model import Batch, Findings, NoImagesError, Source
 from imagestore._migrate.options import Options
-from imagestore._migrate.record import Entry, Known
+from imagestore._migrate.record import Entry, Known, Row
 from imagestore._migrate.report import Report, counted
 from imagestore._migrate.samples import decode_samples, may_be_a_sample
 from imagestore._migrate.sources import printable
@@ -113,17 +113,16 @@ class _Run:
         if samples is None or len(samples.batch) < _FEWEST_SAMPLES:
             return 0
         del sources[len(samples.batch) :]
-        entries = [
-            Entry(s.name, printable(s.path), s.size, s.mtime_ns, checksum, 1, True, self._recorded_options, "", "", "")
-            for s, checksum in zip(sources, samples.checksums, strict=True)
-        ]
+        paths, names, _, sizes, times, _ = zip(*sources, strict=True)
+        alike = map(repeat, (1, True, self._recorded_options, "", "", ""))
+        entries: list[Row] = [*zip(names, map(printable, paths), sizes, times, samples.checksums, *alike, strict=False)]
         try:
             self._writer.take_samples(sources[0], samples.batch, entries)
         except (SourceError, MixedModesError):
             return 0  # each file will be refused under its own name
         self._report.sources += len(sources)
         self._report.notes.add(sources[0].name, samples.notes, len(sources))
-        bar.update(sum(source.size for source in sources))
+        bar.update(sum(sizes))
         return len(sources)
 
     def _is_settled(self, known: Known, entry: Entry) -> bool:

@@ -15,7 +15,7 @@ from imagestore._layout import MAIN_FIELD, dtype_name
 from imagestore._migrate import columns
 from imagestore._migrate.model import Batch, Source
 from imagestore._migrate.options import Options
-from imagestore._migrate.record import Entry, as_columns
+from imagestore._migrate.record import Entry, Row, as_columns
 from imagestore._migrate.report import Report
 from imagestore._migrate.target import Target, migration_of
 from imagestore._store import ImageStore
@@ -52,7 +52,7 @@ class Writer:
         self._target, self._options, self._report = target, options, report
         self._is_resumable = is_resumable
         self._batches: list[_Pending] = []
-        self._entries: list[Entry] = []
+        self._entries: list[Row] = []
         self._bytes, self._since = 0, time.monotonic()
         self._sizes: set[tuple[int | None, ...]] = set()
         self._tile: Any = ()
@@ -91,15 +91,15 @@ class Writer:
             self.remember(entry(taken, True))
         return taken
 
-    def take_samples(self, first: Source, batch: Batch, entries: list[Entry]) -> None:
+    def take_samples(self, first: Source, batch: Batch, entries: list[Row]) -> None:
         """Write a batch that has one image from each of many sources."""
         self._admit(first, batch)
-        self._batches.append(_Pending([entry.name for entry in entries], batch))
+        self._batches.append(_Pending([entry[0] for entry in entries], batch))
         self._bytes += batch.nbytes
         self._entries += entries[:-1]
         self.remember(entries[-1])
 
-    def remember(self, entry: Entry) -> None:
+    def remember(self, entry: Row) -> None:
         self._entries.append(entry)
         if self._is_due():
             self._start_commit()
@@ -172,7 +172,7 @@ class Writer:
         self._since = time.monotonic()
 
     def _write_on_a_thread(
-        self, store: ImageStore, batches: list[_Pending], entries: list[Entry], *, is_large: bool
+        self, store: ImageStore, batches: list[_Pending], entries: list[Row], *, is_large: bool
     ) -> None:
         written: Future[None] = Future()
 
@@ -190,7 +190,7 @@ class Writer:
             if not written.done():
                 self._await_commit()
 
-    def _write(self, transaction: Transaction, batches: list[_Pending], entries: list[Entry]) -> None:
+    def _write(self, transaction: Transaction, batches: list[_Pending], entries: list[Row]) -> None:
         for group in _grouped(batches):
             self._append(transaction, group)
         if entries:
