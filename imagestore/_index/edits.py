@@ -16,6 +16,7 @@ Columns = dict[str, pa.Array]
 # A merge or an edit holds a whole part in memory and writes it again, so parts stop growing here.
 LARGEST_PART_ROWS = 1 << 20
 LARGEST_PART_BYTES = 64 << 20
+LARGEST_SOURCES_BYTES = 4 << 20  # no crop looks a source up, and a migration must stay small
 
 
 def fitted(schema: pa.Schema, columns: Columns) -> tuple[pa.Schema, Columns]:
@@ -34,7 +35,7 @@ def fitted(schema: pa.Schema, columns: Columns) -> tuple[pa.Schema, Columns]:
     return schema, columns
 
 
-def appended(index: Index, columns: Columns) -> Index:
+def appended(index: Index, columns: Columns, largest_bytes: int | None = None) -> Index:
     """`index` with more rows. Each part ends up twice the length of the next, so that there are few."""
     schema, columns = fitted(index.schema, columns)
     parts, count = list(index.parts), len(columns["id"])
@@ -42,7 +43,7 @@ def appended(index: Index, columns: Columns) -> Index:
     merging = [columns]
     while parts and len(parts[-1]) < 2 * count:
         count, size = count + len(parts[-1]), size + parts[-1].entry.size
-        if count > LARGEST_PART_ROWS or size > LARGEST_PART_BYTES:
+        if count > LARGEST_PART_ROWS or size > (largest_bytes or LARGEST_PART_BYTES):
             break
         part = parts.pop()
         merging.insert(0, part.columns())

@@ -245,7 +245,9 @@ class Transaction:
         known = positions != MISSING
         if known.any():
             sources = edits.updated(sources, positions[known], some(known))
-        self._change(sources=sources if known.all() else edits.appended(sources, some(~known)))
+        if not known.all():
+            sources = edits.appended(sources, some(~known), edits.LARGEST_SOURCES_BYTES)
+        self._change(sources=sources)
 
     @property
     def _generation(self) -> int:

@@ -13,6 +13,7 @@ import pytest
 
 from imagestore import ImageStore, ImageStoreError
 from imagestore._migrate import compare_with_sources, writer
+from imagestore._migrate.target import record_of
 from tests.migrate.helpers import A, assert_holds, column, dump, encode, pixels, run, write
 from tests.migrate.test_containers import tar
 
@@ -180,6 +181,13 @@ def test_a_late_odd_size_makes_the_store_variable(store_name, batches, migrate):
     store = migrate(batches, store_name)
     assert store.shape == (None, None)
     assert_holds(store, [*IMAGES, IMAGES[0, :3], IMAGES[1]])
+
+
+@pytest.mark.usefixtures("small_commits")
+def test_the_record_is_not_merged_without_bound(batches, migrate, monkeypatch):
+    monkeypatch.setattr("imagestore._index.edits.LARGEST_SOURCES_BYTES", 1)
+    assert len(record_of(migrate(batches))._index.parts) == 3
+    assert_holds(migrate(batches), IMAGES)
 
 
 def test_later_runs_keep_the_thumbnail_size(batches, migrate):
