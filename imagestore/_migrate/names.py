@@ -11,7 +11,7 @@ _CLUTTER = frozenset(
         *(".ds_store", "__macosx", ".spotlight-v100", ".trashes", ".fseventsd", ".localized"),
         *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
         *(".directory", "lost+found", "@eadir", ".ipynb_checkpoints", "__pycache__", ".cache"),
-        *(".git", ".gitignore", ".gitattributes", ".gitkeep", ".svn", ".hg"),
+        *(".git", ".gitignore", ".gitattributes", ".gitkeep", ".svn", ".hg", ".imagestore-export"),
         *("readme.html", "file.txt~"),  # CIFAR's downloads hold these
     }
 )

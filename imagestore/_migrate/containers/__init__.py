@@ -80,7 +80,7 @@ def documents(stream: BinaryIO, place: Place) -> Iterator[Document]:
     elif is_tar(head):
         yield from _members(Tar(stream), place)
         return
-    elif image_format(head):
+    elif image_format(head) and not head.startswith(_NPY):
         values = iter([ImageFile(stream)])
     elif compression := streams.compression_of(head):
         with streams.expanded(stream, compression, place.limit) as inner:
