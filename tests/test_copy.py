@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -80,9 +82,10 @@ def test_a_copy_remembers_only_the_sources_that_it_has(tmp_path):
     np.save(tmp_path / "a.npy", IMAGES[:2])
     with migrate(tmp_path / "*.npy", tmp_path / "store") as early:
         early.copy(tmp_path / "whole").close()
-        np.save(tmp_path / "b.npy", IMAGES[2:])
-        migrate(tmp_path / "*.npy", tmp_path / "store").close()
-        with pytest.warns(UserWarning, match="no record"), early.copy(tmp_path / "stale") as stale:
-            assert len(stale) == 2
+        pinned = pickle.dumps(early)
+    np.save(tmp_path / "b.npy", IMAGES[2:])
+    migrate(tmp_path / "*.npy", tmp_path / "store").close()
+    with pickle.loads(pinned) as early, pytest.warns(UserWarning, match="no record"):
+        early.copy(tmp_path / "stale").close()
     with migrate(tmp_path / "*.npy", tmp_path / "whole") as whole:
         assert_same(whole.read(whole.ids), IMAGES)

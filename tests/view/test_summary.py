@@ -38,7 +38,8 @@ def test_it_shows_the_facts_and_the_first_images(new_store, kind):
     store = new_store(**kind.options((3,)))
     store.append(images, columns={"label": "a"}, fields={"mask": np.zeros((1200, 4, 4), bool)})
     shown = Shown(store)
-    for fact in ("1,200 images", "3 uint8", "MB on disk", "label", "string", "mask", "4 bool", kind.backend):
+    mask = "any size bool" if kind.variable else "4 bool"
+    for fact in ("1,200 images", "3 uint8", "MB on disk", "label", "string", "mask", mask, kind.backend):
         assert fact in shown.text
     assert len(shown.pictures) == 10 and all(map(np.array_equal, shown.pictures, images))
     view = Shown(store.select([700]))
