@@ -97,7 +97,7 @@ def speed(url, options, local, batch, rounds, work):
 
 def run(folder: Path, quick: bool) -> Iterator[Result]:
     if not importlib.util.find_spec("s3fs"):
-        print("Left out: it needs imagestore[remote].")
+        print("Left out: it needs the remote extra.")
         return
     count, batch, rounds = (128, 16, 1) if quick else (4000, 256, 7)
     with ImageStore.create(folder / "raw.zarr") as local:

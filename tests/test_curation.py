@@ -230,4 +230,4 @@ def test_no_python_call_is_made_per_image(call, new_store):
         getattr(store, call)(*arguments)
     finally:
         sys.setprofile(None)
-    assert 0 < len(calls) < 5000
+    assert 0 < len(calls) < len(store)  # a call for each image would be two events for each
