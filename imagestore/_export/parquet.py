@@ -40,13 +40,18 @@ def write(source: Source, path: Path) -> None:
     options = {"use_dictionary": source.schema.names, "write_statistics": source.schema.names, "compression": "zstd"}
     with open(path, "xb") as file, pq.ParquetWriter(file, schema, **options) as writer:
         for _, positions, batch in source.batches():
-            columns = [*source.selection.table(positions).columns, *map(_npy_files, batch)]
+            columns = [*map(_as_readable, source.selection.table(positions).columns), *map(_npy_files, batch)]
             writer.write_table(pa.Table.from_arrays(columns, schema=schema))
 
 
 def _readable(kind: pa.DataType) -> pa.DataType:
     """Many readers fail on a missing vector of fixed length."""
     return pa.list_(_readable(kind.value_type)) if pa.types.is_fixed_size_list(kind) else kind
+
+
+def _as_readable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    # After the cast a missing vector still has a length, which older pyarrow cannot write. `take` drops it.
+    return column.cast(_readable(column.type)).take(np.arange(len(column)))
 
 
 @functools.lru_cache(1024)

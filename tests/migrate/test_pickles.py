@@ -268,7 +268,8 @@ def one_sample(i):
 def test_a_template_gives_the_machines_values_or_declines(protocol):
     samples = [one_sample(i) for i in range(120)]
     for model, least in ((samples[2], 20), (samples[3], 2)):  # a shared string is no slot
-        template = Template(pickle.dumps(model, protocol), model if protocol == 5 else round_trip(model, protocol))
+        data = pickle.dumps(model, protocol)
+        template = Template(data, pickle.loads(data) if protocol == 5 else round_trip(model, protocol))
         results = [(template.read(pickle.dumps(sample, protocol)), sample) for sample in samples]
         assert least < sum(found is not None for found, _ in results) < len(samples)
         for found, sample in results:
