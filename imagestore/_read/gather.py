@@ -8,7 +8,7 @@ import numpy as np
 from imagestore import _memory, _native
 from imagestore._arrays import Bytes, Ints, PerItem, pick, spread, stretches, windows
 
-_WORK_A_THREAD = 1 << 20  # in bytes; for less, starting a thread costs more than it saves
+_WORK_A_THREAD = 640 << 10  # in bytes; for less, starting a thread costs more than it saves
 _MOST_THREADS = 8  # by then memory is the limit
 _BYTES_A_NUMPY_STEP = 1 << 19  # NumPy copies twice, so its temporary should stay in cache
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from imagestore import _memory
 from imagestore._arrays import Bytes, Ints
 from imagestore._folder import Folder, check_segment
 from imagestore._manifest import Segment
@@ -57,6 +58,8 @@ class MappedSegments:
     def _map(self, maps: _Maps, number: int) -> Bytes:
         name, segment = self.names[number], self.segments[number]
         file = np.frombuffer(self.folder.load(name), np.uint8)
+        if segment.stamp_offset < len(file):  # unhinted, this one fault would read megabytes around the stamp
+            _memory.will_need_one(file.ctypes.data + segment.stamp_offset, 1)
         size, stamp = len(file), file[segment.stamp_offset :][: len(segment.stamp) // 2].tobytes()
         if size < segment.size or stamp.hex() != segment.stamp:
             del file  # a traceback would keep it mapped, and on Windows undeletable
