@@ -131,7 +131,9 @@ class LocalFolder:
             return pa.py_buffer(self.read(name))
         # Unlike `mmap.mmap`, this keeps no descriptor open, so any number of files can be mapped.
         with self._reading(name) as path, _files.patiently(lambda: pa.memory_map(str(path))) as file:
-            return file.read_buffer()
+            # Arrow prefetches whatever is read, which on Windows would be gigabytes. One byte holds the mapping.
+            first = file.read_buffer(1)
+            return pa.foreign_buffer(first.address, file.size(), base=first)
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
         with self._reading(name) as path, open(path, "rb", buffering=0) as file:
