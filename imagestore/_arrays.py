@@ -49,11 +49,15 @@ def spread(counts: Ints) -> tuple[Ints, Ints]:
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
+def runs(values: Ints) -> list[slice]:
+    """Cut a sequence wherever its value changes."""
+    edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return [slice(start, stop) for start, stop in pairwise(edges) if stop > start]
+
+
 def stretches(sizes: Ints, limit: int) -> list[slice]:
     """Cut a sequence into stretches whose sizes add up to about `limit`."""
-    step = (np.cumsum(sizes) - sizes) // limit
-    edges = [0, *(np.flatnonzero(step[1:] != step[:-1]) + 1).tolist(), len(sizes)]
-    return [slice(start, stop) for start, stop in pairwise(edges) if stop > start]
+    return runs((np.cumsum(sizes) - sizes) // limit)
 
 
 def windows(data: Bytes, item: np.dtype[Any]) -> Array:

@@ -4,11 +4,13 @@ import contextlib
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from imagestore._arrays import Ints
 from imagestore._errors import BadTypeError, BadValueError, DamagedStoreError, PathNotFoundError
@@ -17,16 +19,26 @@ from imagestore._index.table import Index
 from imagestore._layout import MAIN_FIELD, Field
 from imagestore._manifest import FieldEntry
 from imagestore._progress import progress
-from imagestore._region import AnyRegion, box_count, part_of
-from imagestore._selection import Selection
+from imagestore._region import AnyRegion, part_of
+from imagestore._selection import Selection, require_same_sizes
 from imagestore._snapshot import read_manifest
 from imagestore._verify import read_checked
 from imagestore._write import writer
 from imagestore._write.batch import fits
+from imagestore._write.lock import TIMEOUT
 from imagestore._write.transaction import Transaction
 
 _FIELD_OPTIONS = ("shape", "dtype", "tile", "compression")
 _OPTIONS = ("backend", *_FIELD_OPTIONS, "fields", "overwrite")
+
+
+class _Step(NamedTuple):
+    """What one append takes."""
+
+    table: pa.Table
+    images: Any
+    fields: dict[str, Any]
+    layout: str | None
 
 
 def copy(
@@ -38,10 +50,10 @@ def copy(
     after_step: Callable[[Transaction], None] = lambda _: None,
 ) -> None:
     """Write `source` to `dest` in one commit. `options` are those of `ImageStore.create`."""
-    _check(source, dest, options, region)
     # A view of a further field is copied as a store of just those images.
     names = list(source.snapshot.manifest.fields) if source.field == MAIN_FIELD else [source.field]
     sources = dict(zip([MAIN_FIELD, *names[1:]], map(source.of_field, names), strict=True))
+    _check(sources, dest, options, region)
     backend = writer.backend_for(dest, options.get("backend"))
     settings = {
         name: _inherited(source.snapshot.manifest.fields[rows.field], backend, cropped=region is not None)
@@ -52,13 +64,16 @@ def copy(
     image = Field(**settings.pop(MAIN_FIELD) | {name: options[name] for name in _FIELD_OPTIONS if name in options})
     further = {name: Field(**given) for name, given in settings.items()} | dict(options.get("fields") or {})
 
+    steps = _steps(sources, region, transform)
+    first = list(islice(steps, 1))  # a mistake in the region or the transform shows before `dest` is given up
+    # What the transform makes of one batch of mixed sizes says nothing about the next.
+    any_size = bool(first and transform and image.shape is None and not source.reader.layout.size)
+
     folder, is_new = LocalFolder(dest), not dest.exists()
     writer.create(folder, backend, image, further, overwrite=options.get("overwrite", False))
     try:
-        with writer.Writer(folder, writer.TIMEOUT).transaction(read_manifest(folder).uuid, [], lambda _: None) as out:
-            # What the transform makes of one batch of mixed sizes says nothing about the next.
-            any_size = transform is not None and image.shape is None and len(source) and not source.reader.layout.size
-            _write(out, sources, region, transform, after_step, any_size=bool(any_size))
+        with writer.Writer(folder, TIMEOUT).transaction(read_manifest(folder).uuid, [], lambda _: None) as out:
+            _write(out, source, chain(first, steps), after_step, any_size=any_size)
             if source.positions is None and source.field == MAIN_FIELD and not (region or transform):
                 _carry_migration(out, source)
     except BaseException:
@@ -67,25 +82,37 @@ def copy(
         raise
 
 
-def _check(source: Selection, dest: Path, options: Mapping[str, Any], region: AnyRegion | None) -> None:
+def _check(sources: dict[str, Selection], dest: Path, options: Mapping[str, Any], region: AnyRegion | None) -> None:
+    source, further, fields = sources[MAIN_FIELD], list(sources)[1:], options.get("fields") or {}
+    if "layout" in options:
+        raise BadTypeError(
+            "copy and map take no layout. Have map's function return channels last, and give shape= if that is doubted."
+        )
     if unknown := options.keys() - _OPTIONS:
         raise BadTypeError(f"{unknown.pop()!r} is not an option of a new store. Those are {', '.join(_OPTIONS)}.")
+    if not isinstance(fields, Mapping) or (len(source) and fields.keys() - further):
+        raise BadValueError(
+            f"fields={fields!r:.60} must give a Field for some of {further}, the further fields of {source.where}."
+        )
     if dest.exists():
         refuse_own_source(source, LocalFolder(dest))
-    if region is not None and box_count(region) not in (None, len(source)):
-        raise BadValueError(f"The region has {box_count(region)} boxes for {len(source)} ids. Give one for each.")
+    if region is not None:
+        source.require_a_box_each(region)
 
 
 def refuse_own_source(source: Selection, dest: Folder) -> None:
     """Refuse a `dest` that exists if overwriting it would destroy the source."""
     here, there, same = source.snapshot.folder.where(), dest.where(), False
-    if is_url(here):  # a server may show any folder under any name
+    if is_url(here) or is_url(there):  # a URL may show any folder under any name
         with contextlib.suppress(DamagedStoreError, PathNotFoundError):
             same = read_manifest(dest).uuid == source.snapshot.manifest.uuid
     else:
         same = os.path.exists(here) and os.path.exists(there) and os.path.samefile(here, there)
     if same:
-        raise BadValueError(f"{there} cannot be copied onto itself. Copy it elsewhere, then delete the original.")
+        raise BadValueError(
+            f"{there} is the store being copied, or a mirror of it, and a store cannot be copied onto itself. "
+            "Copy it elsewhere, then delete the original."
+        )
 
 
 def _inherited(entry: FieldEntry, backend: str, *, cropped: bool) -> dict[str, Any]:
@@ -98,45 +125,59 @@ def _inherited(entry: FieldEntry, backend: str, *, cropped: bool) -> dict[str, A
     }
 
 
+def _steps(
+    sources: dict[str, Selection], region: AnyRegion | None, transform: Callable[[Any], Any] | None
+) -> Iterator[_Step]:
+    source, done = sources[MAIN_FIELD], 0
+    for positions in _small_in_each(*sources.values()):
+        if region is None:
+            fields = {name: read_checked(rows, positions) for name, rows in sources.items()}
+        else:
+            require_same_sizes(list(sources.values()), positions, "Use map, which changes only the images.")
+            boxes = part_of(region, slice(done, done + len(positions)))
+            fields = {name: rows.crop(positions, boxes) for name, rows in sources.items()}
+        images = fields.pop(MAIN_FIELD)
+        layout: str | None = "HWC" if source.reader.layout.channels else "HW"
+        if transform:
+            images, layout = _transformed(transform, images if source.reader.layout.size else list(images), layout)
+        yield _Step(source.table(positions), images, fields, layout)
+        done += len(positions)
+
+
+def _small_in_each(field: Selection, *others: Selection) -> Iterator[Ints]:
+    """The positions in steps that suit every field, since a further one may be far larger than the images."""
+    for positions in field.steps():
+        yield from _small_in_each(*(other.of_rows(positions) for other in others)) if others else [positions]
+
+
 def _write(
     out: Transaction,
-    sources: dict[str, Selection],
-    region: AnyRegion | None,
-    transform: Callable[[Any], Any] | None,
+    source: Selection,
+    steps: Iterable[_Step],
     after_step: Callable[[Transaction], None],
     *,
     any_size: bool,
 ) -> None:
-    source, done = sources[MAIN_FIELD], 0
     out.declare_columns(source.index.schema)
     out.count_ids_from(source.snapshot.manifest.next_id)
-
-    def pixels(rows: Selection, positions: Ints) -> Any:
-        if region is None:
-            return read_checked(rows, positions)
-        return rows.crop(positions, part_of(region, slice(done, done + len(positions))))
-
     with progress("Copying", len(source)) as bar:
-        for positions in source.steps():
-            fields = {name: pixels(rows, positions) for name, rows in sources.items()}
-            images, table = fields.pop(MAIN_FIELD), source.table(positions)
-            layout: str | None = "HWC" if source.reader.layout.channels else "HW"
-            if transform:
-                images, layout = _transformed(transform, images if source.reader.layout.size else list(images), layout)
+        for table, images, fields, layout in steps:
             if any_size and not all(fits(np.shape(image), out.fields[MAIN_FIELD].shape) for image in images):
                 out.allow_any_size(MAIN_FIELD)
             out.append(images, table["id"], columns=table.drop_columns("id"), fields=fields, layout=layout)
             after_step(out)
-            done += len(positions)
-            bar.update(len(positions))
+            bar.update(len(table))
 
 
 def _transformed(transform: Callable[[Any], Any], images: Any, layout: str | None) -> tuple[Any, str | None]:
     """The transform's result, and its layout where that is beyond doubt."""
     count, shape = len(images), images[0].shape
     result = transform(images)
-    if not hasattr(result, "__len__") or len(result) != count:
-        raise BadValueError(f"map's function got {count} images and must return as many, not {result!r:.60}.")
+    is_batch = hasattr(result, "__len__") and getattr(result, "ndim", None) != 0 and not isinstance(result, Mapping)
+    if not is_batch or len(result) != count:
+        raise BadValueError(
+            f"map's function got {count} images and must return an array or a list of as many, not {result!r:.60}."
+        )
     returned = tuple(getattr(next(iter(result)), "shape", ()))
     return result, "HW" if len(returned) == 2 else layout if returned == shape else None
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.ma  # NumPy loads it on first use, which would count as 7,000 objects of each contender
 
 from imagestore import _memory
 from imagestore._errors import DamagedStoreError

@@ -16,6 +16,11 @@ def human_bytes(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
+def counted(count: int, noun: str = "image") -> str:
+    """A count, as in '2,000 images'."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def describe(selection: Selection) -> dict[str, Any]:
     """A store's facts, as values that JSON can hold."""
     folder, manifest = selection.snapshot.folder, selection.snapshot.manifest
@@ -49,10 +54,9 @@ def one_line(selection: Selection) -> str:
     field = facts["fields"][selection.field]
     kind = f" of {field['shape']} {field['dtype']}" if field["shape"] and field["dtype"] else ""
     fields = f", fields {list(facts['fields'])}, showing {selection.field!r}" if len(facts["fields"]) > 1 else ""
-    count = "1 image" if facts["count"] == 1 else f"{facts['count']:,} images"
     view = "" if selection.positions is None else " view"
     dataset = f" dataset {facts['dataset']!r}" if facts.get("dataset") else ""
     return (
-        f"<ImageStore{view}: {count}{kind}{fields}, columns {list(facts['columns'])}; "
+        f"<ImageStore{view}: {counted(facts['count'])}{kind}{fields}, columns {list(facts['columns'])}; "
         f"{facts['backend']}{dataset} at '{facts['stock_path']}'>"
     )

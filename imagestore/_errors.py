@@ -76,3 +76,12 @@ class SourceError(ImageStoreError, ValueError):
 
 class MissingExtraError(ImageStoreError, ImportError):
     """An optional dependency is not installed."""
+
+
+class WorkerError(ImageStoreError, OSError):
+    """Worker processes cannot be reached, cannot see our files, or keep dying."""
+
+
+def needs_extra(extra: str, what: str) -> MissingExtraError:
+    """The error for something that needs one of our extras."""
+    return MissingExtraError(f'{what} needs the {extra} extra. In a clone of imagestore: pip install ".[{extra}]"')

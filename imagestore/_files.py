@@ -84,12 +84,12 @@ class Output:
                 raise OSError(errno.ENOSPC, "nothing could be written", str(self.path))
             rest = rest[written:]
 
-    def allocate(self, size: int) -> None:
+    def allocate(self, size: int, *, reserve: bool = True) -> None:
         """Grow the file to `size` without writing zeros, reserving the space where the system can."""
         now = os.fstat(self.descriptor).st_size
         if size <= now:
             return
-        if sys.platform == "linux":
+        if sys.platform == "linux" and reserve:
             try:
                 os.posix_fallocate(self.descriptor, now, size - now)
                 return

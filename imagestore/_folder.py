@@ -12,8 +12,8 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from imagestore import _files
-from imagestore._arrays import Bytes, Ints
+from imagestore import _files, _native
+from imagestore._arrays import Bytes, Ints, runs
 from imagestore._errors import DamagedStoreError, DiskError, ImageStoreError
 from imagestore._manifest import Segment
 
@@ -89,9 +89,10 @@ class LocalFolder:
     def path(self, name: str) -> Path:
         """The path of a file, which a link must not lead out of the store."""
         path = self.root / name
+        if os.path.realpath(path) == str(path):  # no link on the way
+            return path
         for step in (path, path.parent):
-            linked = step != self.root and os.path.realpath(step) != str(step)
-            if linked and not Path(os.path.realpath(step)).is_relative_to(os.path.realpath(self.root)):
+            if step != self.root and not Path(os.path.realpath(step)).is_relative_to(os.path.realpath(self.root)):
                 raise DamagedStoreError(
                     f"{step} is a link that leads out of the store. Put the file itself in its place."
                 )
@@ -127,13 +128,14 @@ class LocalFolder:
             return _files.patiently(path.read_bytes)
 
     def load(self, name: str) -> pa.Buffer:
-        if not self.mapped or not self.size(name):
-            return pa.py_buffer(self.read(name))
-        # Unlike `mmap.mmap`, this keeps no descriptor open, so any number of files can be mapped.
-        with self._reading(name) as path, _files.patiently(lambda: pa.memory_map(str(path))) as file:
-            # Arrow prefetches whatever is read, which on Windows would be gigabytes. One byte holds the mapping.
-            first = file.read_buffer(1)
-            return pa.foreign_buffer(first.address, file.size(), base=first)
+        with self._reading(name) as path:
+            if not self.mapped or not path.stat().st_size:
+                return pa.py_buffer(_files.patiently(path.read_bytes))
+            # Unlike `mmap.mmap`, this keeps no descriptor open, so any number of files can be mapped.
+            with _files.patiently(lambda: pa.memory_map(str(path))) as file:
+                # Arrow prefetches whatever is read, which on Windows would be gigabytes. One byte holds the mapping.
+                first = file.read_buffer(1)
+                return pa.foreign_buffer(first.address, file.size(), base=first)
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
         with self._reading(name) as path, open(path, "rb", buffering=0) as file:
@@ -148,16 +150,16 @@ class LocalFolder:
         def read(share: Ints) -> float:
             """Read some of the ranges, and return the seconds that the reads alone took."""
             seconds = 0.0
-            for number in np.unique(files[share]).tolist():
+            for run in runs(files[share]):
+                number = files[share[run.start]]
                 with self._segment(names[number], segments[number]) as file:
                     started = time.perf_counter()
-                    for offset, start, end in table[share[files[share] == number]].tolist():
-                        _fill(file, offset, out.data[start:end])
+                    _fill_ranges(file, table[share[run]], out)
                     seconds += time.perf_counter() - started
             return seconds
 
         probe, rest = np.split(np.arange(len(files)), [_PROBE])
-        # Threads overlap a drive's waits, but on cached data they only fight over the GIL.
+        # Threads overlap a drive's waits, and on cached data cost more than they save.
         if read(probe) < _PROBE * _SECONDS_A_CACHED_READ or len(rest) < 2:
             read(rest)
             return
@@ -178,6 +180,15 @@ def _range_of(file: io.FileIO, offset: int, length: int) -> bytes:
     data = bytearray(length)
     _fill(file, offset, memoryview(data))
     return bytes(data)
+
+
+def _fill_ranges(file: io.FileIO, ranges: Ints, out: Bytes) -> None:
+    """Read into `out[start:end]` for each (offset, start, end)."""
+    read_all = getattr(_native.kernel, "read_ranges", None)  # not on Windows
+    # The kernel gives up at a short or failed read. The loop goes on with that, or says what is wrong.
+    if not (read_all and len(ranges) > 1 and read_all(file.fileno(), ranges, out)):
+        for offset, start, end in ranges.tolist():
+            _fill(file, offset, out.data[start:end])
 
 
 def _fill(file: io.FileIO, offset: int, wanted: memoryview) -> None:

@@ -195,7 +195,8 @@ def _only_images(path: Path, file: Any) -> str:
         raise _UnmappableError(f"none of its datasets is a stack of images (it has {_listed(datasets)})")
     raise BadValueError(
         f"{path} has several datasets that may be images: {_listed(stacks)}. "
-        f"Choose one, as in ImageStore.open(path, dataset={next(iter(stacks))!r})."
+        f"Choose one, as in ImageStore.open(path, dataset={next(iter(stacks))!r}), "
+        "or with the --images of `imagestore migrate`."
     )
 
 

@@ -1,4 +1,4 @@
-/* Runs a table of rectangular byte copies. It knows nothing of images, layouts or files. */
+/* The loops that NumPy is slow at, above all a table of rectangular byte copies. They know nothing of images. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <pythread.h>
@@ -7,6 +7,7 @@
 
 #ifndef _WIN32
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 #if defined(__GNUC__)
@@ -19,7 +20,7 @@
 #endif
 
 enum { SOURCE, OFFSET, STRIDE, DEST, DEST_STRIDE, ROWS, WIDTH, COLUMNS };
-enum { MAX_THREADS = 16, BLOCKS_A_THREAD = 16, LINE = 64, PREFETCHED_WIDTH = 1024 };
+enum { MAX_THREADS = 16, BLOCKS_A_THREAD = 16, LINE = 64, PREFETCHED_WIDTH = 1024, SEARCHED_TOGETHER = 64 };
 
 typedef struct {
     const char *from;
@@ -38,11 +39,20 @@ typedef struct {
     PyThread_type_lock done;
 } Helper;
 
+/* On some AMD processors, a long memcpy is far slower if its target lies 1 to 31 bytes further into a page than its
+   source (glibc bug 30994). That is just how a new NumPy array lies to a mapped file. Short calls are spared. */
+static void copy_long_row(char *to, const char *from, int64_t width)
+{
+    const int64_t piece = ((uintptr_t)to - (uintptr_t)from - 1) % 4096 < 31 ? 2048 : width;
+    for (int64_t at = 0; at < width; at += piece)
+        memcpy(to + at, from + at, (size_t)(width - at < piece ? width - at : piece));
+}
+
 /* A call to memcpy costs more than a short row does, so short rows move in overlapping pieces. */
 static inline void copy_row(char *to, const char *from, int64_t width)
 {
     if (width < 16 || width > 256) {
-        memcpy(to, from, (size_t)width);
+        copy_long_row(to, from, width);
         return;
     }
     for (int64_t at = 0; at + 16 < width; at += 16)
@@ -157,12 +167,17 @@ static int open_column(Column *column, PyObject *object, Py_ssize_t count)
     return -1;
 }
 
+/* A buffer need not be aligned. */
+static inline int64_t int_at(const void *buffer, int64_t i)
+{
+    int64_t result;
+    memcpy(&result, (const char *)buffer + 8 * i, 8);
+    return result;
+}
+
 static inline int64_t value(const Column *column, Py_ssize_t i)
 {
-    int64_t result = column->constant;
-    if (column->view.obj)
-        memcpy(&result, (const char *)column->view.buf + 8 * i, 8);
-    return result;
+    return column->view.obj ? int_at(column->view.buf, i) : column->constant;
 }
 
 /* Checks every copy and turns it into pointers. Only the sources in use are opened. */
@@ -236,6 +251,37 @@ static PyObject *gather(PyObject *module, PyObject *arguments)
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
+/* Each step of a binary search waits for memory. So several keys take each step in turn, and their waits overlap. */
+static void search_together(const char *run, Py_ssize_t length, const char *keys, char *out, Py_ssize_t count)
+{
+    int64_t at[SEARCHED_TOGETHER] = {0};
+    while (length > 0) {
+        const int64_t half = (length + 1) / 2;
+        length /= 2;
+        for (Py_ssize_t i = 0; i < count; i++) {
+            at[i] += half & -(int64_t)(int_at(run, at[i] + half - 1) < int_at(keys, i));
+            PREFETCH(run + 8 * (at[i] + length / 2));
+        }
+    }
+    memcpy(out, at, 8 * (size_t)count);
+}
+
+static PyObject *search(PyObject *module, PyObject *arguments)
+{
+    Py_buffer run, keys, out;
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "y*y*w*", &run, &keys, &out))
+        return NULL;
+    const Py_ssize_t count = (keys.len < out.len ? keys.len : out.len) / 8;
+    for (Py_ssize_t done = 0; done < count; done += SEARCHED_TOGETHER)
+        search_together(run.buf, run.len / 8, (const char *)keys.buf + 8 * done, (char *)out.buf + 8 * done,
+                        count - done < SEARCHED_TOGETHER ? count - done : SEARCHED_TOGETHER);
+    PyBuffer_Release(&run);
+    PyBuffer_Release(&keys);
+    PyBuffer_Release(&out);
+    Py_RETURN_NONE;
+}
+
 #ifndef _WIN32
 static PyObject *will_need(PyObject *module, PyObject *argument)
 {
@@ -244,22 +290,42 @@ static PyObject *will_need(PyObject *module, PyObject *argument)
     if (PyObject_GetBuffer(argument, &ranges, PyBUF_SIMPLE) < 0)
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    for (Py_ssize_t at = 0; at + 16 <= ranges.len; at += 16) {
-        int64_t range[2];
-        memcpy(range, (const char *)ranges.buf + at, sizeof range);
-        madvise((void *)(uintptr_t)range[0], (size_t)range[1], MADV_WILLNEED); /* only a hint */
-    }
+    for (Py_ssize_t i = 0; i + 2 <= ranges.len / 8; i += 2) /* only hints, so they may fail */
+        madvise((void *)(uintptr_t)int_at(ranges.buf, i), (size_t)int_at(ranges.buf, i + 1), MADV_WILLNEED);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&ranges);
     Py_RETURN_NONE;
+}
+
+static PyObject *read_ranges(PyObject *module, PyObject *arguments)
+{
+    Py_buffer ranges, out;
+    int file, whole = 1;
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "iy*w*", &file, &ranges, &out))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; whole && i + 3 <= ranges.len / 8; i += 3) {
+        const int64_t offset = int_at(ranges.buf, i);
+        const int64_t start = int_at(ranges.buf, i + 1), end = int_at(ranges.buf, i + 2);
+        whole = 0 <= start && start <= end && end <= out.len &&
+                pread(file, (char *)out.buf + start, (size_t)(end - start), (off_t)offset) == end - start;
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&ranges);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(whole);
 }
 #endif
 
 static PyMethodDef methods[] = {
     {"gather", gather, METH_VARARGS,
      "gather(out, sources, threads, count, source, offset, stride, dest, dest_stride, rows, width)"},
+    {"search", search, METH_VARARGS, "search(run, keys, out): run.searchsorted(keys) for int64"},
 #ifndef _WIN32
     {"will_need", will_need, METH_O, "will_need(ranges): MADV_WILLNEED for each int64 (address, length)"},
+    {"read_ranges", read_ranges, METH_VARARGS,
+     "read_ranges(file, ranges, out): fill out[start:end] for each int64 (offset, start, end); whether all went well"},
 #endif
     {NULL, NULL, 0, NULL},
 };

@@ -1,5 +1,6 @@
 """What the operating system can do for mapped memory: fetch it ahead, and say what it costs."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -44,6 +45,13 @@ def will_need_one(address: int, length: int) -> None:
         _prefetch(_THIS_PROCESS, 1, (ctypes.c_size_t * 2)(address, length), 0)
     else:
         _madvise(address & -PAGE, length + (address & PAGE - 1), mmap.MADV_WILLNEED)
+
+
+def will_read(path: str) -> None:
+    """Start reading a small file from disk without waiting for it, where the system can."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
 
 class DiskUse(NamedTuple):

@@ -15,6 +15,8 @@ _FARTHEST = 2**31 - 1  # keeps byte offsets far from overflowing
 def _coordinate(name: str, value: Any) -> PerItem:
     if type(value) is int and abs(value) <= _FARTHEST:
         return value
+    if np.ma.is_masked(value):
+        raise BadValueError(f"{name} has missing values. Leave those images out, or say what stands in with .filled().")
     array = as_numpy(value)
     if array.ndim > 1 or (array.dtype.kind not in "iu" and array.size):
         raise BadTypeError(

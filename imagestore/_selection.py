@@ -3,12 +3,13 @@
 Features built on reading take a `Selection`. They speak in *positions*, which number the snapshot's rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from imagestore._arrays import Array, Ints, all_below, as_numpy, pick, stretches
 from imagestore._errors import BadTypeError, BadValueError, OutsideImageError, UnknownKeyError
@@ -16,6 +17,7 @@ from imagestore._index import arrow
 from imagestore._index.ids import Ids, id_at, parse_ids
 from imagestore._index.table import MISSING, require_found
 from imagestore._layout import MAIN_FIELD
+from imagestore._native import search
 from imagestore._read import padding
 from imagestore._read.plan import Places
 from imagestore._read.reader import FieldReader
@@ -80,7 +82,7 @@ class Selection:
         """The position of each checked id, or `MISSING`."""
         positions = self.index.find(ids)
         if self.positions is not None:
-            positions[self._members[self._members.searchsorted(positions)] != positions] = MISSING
+            positions[self._members[search(self._members, positions)] != positions] = MISSING
         return positions
 
     def locate(self, ids: Any) -> Ints:
@@ -112,9 +114,9 @@ class Selection:
 
     def matching(self, condition: Any) -> "Selection":
         """The rows for which a mask or an Arrow expression is true."""
-        mask = self._evaluate(condition) if type(condition).__name__ == "Expression" else condition
+        mask = self._evaluate(condition) if isinstance(condition, pc.Expression) else condition
         if isinstance(mask, pa.Array | pa.ChunkedArray) and pa.types.is_boolean(mask.type):
-            mask = arrow.to_numpy(pa.chunked_array(mask).combine_chunks() if hasattr(mask, "chunks") else mask)
+            mask = arrow.to_numpy(mask.combine_chunks() if isinstance(mask, pa.ChunkedArray) else mask)
         mask = as_numpy(mask.filled(False) if np.ma.isMaskedArray(mask) else mask)
         if mask.dtype != bool and mask.size:
             raise BadTypeError(
@@ -149,8 +151,18 @@ class Selection:
             return Places(self.index.rows(self.field, positions), *size)
         return Places(*self.index.rows_and_sizes(self.field, positions))
 
-    def crop(self, positions: Ints, region: AnyRegion, out: Array | None = None, pad: Any = None) -> Array:
-        """A batch of crops. One position is repeated for a region of many boxes."""
+    def require_a_box_each(self, region: AnyRegion) -> None:
+        """Refuse a region of many boxes that has not one for each row."""
+        if box_count(region) not in (None, len(self)):
+            raise BadValueError(
+                f"The region has {box_count(region)} boxes for the {len(self)} rows of {self.where}. "
+                "Give one top and left for each row, or plain ints for all."
+            )
+
+    def crop(
+        self, positions: Ints, region: AnyRegion, out: Array | None = None, pad: Any = None, empty: Any = np.empty
+    ) -> Array:
+        """A batch of crops. One position is repeated for a region of many boxes. Without `out`, `empty` makes it."""
         count = box_count(region)
         if count is not None and count != len(positions):
             if len(positions) != 1:
@@ -169,15 +181,15 @@ class Selection:
         if len(positions) * boxes.height * boxes.width > reader.many_pixels:
             reader.check(places)
         shape = (len(positions), boxes.height, boxes.width, *reader.layout.channels)
-        out = np.empty(shape, reader.layout.dtype) if out is None else checked_out(out, shape, reader.layout.dtype)
+        out = empty(shape, reader.layout.dtype) if out is None else checked_out(out, shape, reader.layout.dtype)
         reader.crop(out, places, boxes, pad)
         return out
 
     def crop_counted(self, id_: int, region: AnyRegion) -> Array | None:
-        """One crop by plain arithmetic, where ids and rows count up; None sends it the general way."""
+        """One crop by plain arithmetic, where ids count up; None sends it the general way."""
         index, reader = self.index, self.snapshot.readers.get(self.field)
-        first_id, first_row = index.id_shift, index.row_shift(self.field)
-        if first_id is None or first_row is None or self.positions is not None:
+        first_id = index.id_shift
+        if first_id is None or self.positions is not None:
             return None
         if not (reader and reader.layout.size and 0 <= id_ - first_id < index.count) or box_count(region) is not None:
             return None
@@ -185,7 +197,7 @@ class Selection:
         box = resolve(region, height, width)
         if not (0 <= box.top <= height - box.height and 0 <= box.left <= width - box.width):
             return None
-        return reader.crop_one(id_ - first_id + first_row, width, box)
+        return reader.crop_one(index.row(self.field, id_ - first_id), width, box)
 
     def read(self, positions: Ints) -> Array | list[Array]:
         """Whole images: one array if they have one size, and otherwise a list of views of one buffer."""
@@ -204,6 +216,19 @@ class Selection:
             f"{self.id_of(positions[first])!r} of {self.where}, which is {pick(places.height, first)} high and "
             f"{pick(places.width, first)} wide. Move the box, or pass pad=0, pad='edge' or pad='reflect'."
         )
+
+
+def require_same_sizes(fields: Sequence[Selection], positions: Ints, fix: str) -> None:
+    """Refuse to cut one box from fields that differ in size, where it would show different things."""
+    main, *others = (field.places(positions) for field in fields)
+    for field, places in zip(fields[1:], others, strict=True):
+        if np.any(differs := (places.height != main.height) | (places.width != main.width)):
+            first = int(np.argmax(differs))
+            own, other = ("x".join(str(pick(side, first)) for side in each[1:]) for each in (places, main))
+            raise BadValueError(
+                f"Id {field.id_of(positions[first])!r} of {field.where} has a {own} {field.field!r} for a {other} "
+                f"{fields[0].field!r}, so one box cannot cut both. {fix}"
+            )
 
 
 def checked_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

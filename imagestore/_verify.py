@@ -19,7 +19,7 @@ from imagestore._progress import progress
 from imagestore._read.segments import check_file
 from imagestore._selection import Selection
 from imagestore._snapshot import Snapshot, check_descends, read_history, read_manifest
-from imagestore._write.pixels import checksums
+from imagestore._write.encode import checksums
 
 _NAMED = 20  # ids, and files, in the message
 _PIECES = 16  # of a batch that cannot be read, each of which is then tried alone

@@ -1,4 +1,4 @@
-"""PyTorch datasets over a store. They need `pip install 'imagestore[torch]'`.
+"""PyTorch datasets over a store. They need the `torch` extra.
 
 Example:
     from imagestore.torch import ImageDataset
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from imagestore._errors import BadTypeError, BadValueError, MissingExtraError, OutsideImageError
+from imagestore._errors import BadTypeError, BadValueError, OutsideImageError, needs_extra
 from imagestore._feed.chance import Chance
 from imagestore._feed.crops import Crop
 from imagestore._feed.feed import Feed
@@ -21,7 +21,7 @@ from imagestore._store import ImageStore
 try:
     import torch
 except ModuleNotFoundError as error:
-    raise MissingExtraError("imagestore.torch needs PyTorch: pip install 'imagestore[torch]'.") from error
+    raise needs_extra("torch", "imagestore.torch") from error
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 

@@ -9,6 +9,8 @@ from imagestore import ImageStore
 from tests.kinds import assert_same, random_images, refused
 
 IMAGES = random_images(3)
+NOON = datetime.datetime(2020, 1, 2, 12)
+NOON_UTC = NOON.replace(tzinfo=datetime.UTC)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,36 @@ def test_missing_values_are_never_filled(new_store):
     assert store.where(store.column("n") > 0).ids.tolist() == [0, 2]
 
 
+@pytest.mark.parametrize(
+    ("values", "wanted"),
+    [
+        (list(np.ma.masked_equal([1, 2, 3], 2)), [1, None, 3]),
+        (list(np.ma.masked_equal([[1, 2], [3, 4], [5, 6]], 2)), [[1, None], [3, 4], [5, 6]]),
+        ([np.ma.masked_equal([1, 2], 2), None, [5, 6]], [[1, None], None, [5, 6]]),
+        ([np.float16(1.5), 2, None], [1.5, 2, None]),
+        ([NOON_UTC, None, NOON_UTC], [NOON_UTC, None, NOON_UTC]),
+    ],
+)
+def test_a_list_keeps_its_values(new_store, values, wanted):
+    store = new_store()
+    store.append(IMAGES, columns={"x": values})
+    assert store.index["x"].to_pylist() == wanted
+
+
+def test_what_pandas_holds_is_kept_or_refused(new_store):
+    pd = pytest.importorskip("pandas")
+    store, large = new_store(), [2**60 + 1, None, 3]
+    columns = {"int": pd.array(large, "Int64"), "float": pd.Series([0.5, None, 3], dtype="Float64")}
+    store.append(
+        IMAGES, columns=columns | {"kind": pd.Categorical(large), "text": pd.Series(["a", np.nan, "c"], dtype="O")}
+    )
+    wanted = {"int": large, "float": [0.5, None, 3], "kind": large, "text": ["a", None, "c"]}
+    assert store.index.drop_columns("id").to_pydict() == wanted
+    for values in ([pd.Timestamp(1, unit="ns")] * 3, [NOON, pd.NaT, NOON], pd.Series(["a", b"b", "c"])):
+        with refused(ValueError, "Column 'x' cannot be stored"):
+            store.append(IMAGES, columns={"x": values})
+
+
 def test_a_dataframe_gives_columns(new_store):
     pd = pytest.importorskip("pandas")
     store, day = new_store(), datetime.datetime(2020, 1, 2)
@@ -60,6 +92,7 @@ def test_a_dataframe_gives_columns(new_store):
         (np.zeros(3, np.float64), 3, 2**53 + 1),
         (np.zeros(3, bool), True, 2),
         (["a", "b", "c"], "7", 7),
+        ([NOON] * 3, NOON, NOON_UTC),
         (np.zeros((3, 2), np.int8), [1, 2], [1, 2, 3]),
     ],
 )
@@ -81,6 +114,12 @@ def test_later_values_must_fit_exactly(new_store, first, fits, unfit):
         {"x": [1, "2", 3]},
         {"x": ["a", b"b", "c"]},
         {"x": [True, 2.5, 3]},
+        {"x": [NOON.date(), NOON, None]},
+        {"x": [NOON, NOON_UTC, None]},
+        {"x": [NOON, 5, None]},
+        {"x": [NOON - NOON, 5, None]},
+        {"x": [{1, 2}] * 3},
+        pa.table([[1, 2, 3], [4, 5, 6]], ["x", "x"]),
         {"x": [[1], [1, 2], [3]]},
         {"x": [{"a": 1}] * 3},
         {"x": [object()] * 3},

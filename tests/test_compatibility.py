@@ -1,19 +1,21 @@
 """The two promises: old stores keep opening, and old programs keep working."""
 
 import inspect
+import json
 import re
 import shutil
 from pathlib import Path
 
 import click
+import pyarrow as pa
 import pytest
 
 import imagestore
 from imagestore import ImageStore
 from imagestore._cli import commands
 from imagestore._manifest import VERSION
-from tests.golden import HERE, contents
-from tests.kinds import assert_same, stock_images
+from tests.golden import HERE, contents, write_stores
+from tests.kinds import KINDS, assert_same, stock_images
 
 
 @pytest.fixture(scope="module", params=range(1, VERSION + 1))
@@ -46,6 +48,24 @@ def test_a_golden_migration_resumes(golden, tmp_path, backend):
         assert_same(stock_images(tmp_path / "store", store), [images[0], *images[:4]])
 
 
+def outline(store):
+    """All of a store's format that does not change from one writing to the next."""
+    text = (store / "imagestore.json").read_text("utf-8")
+    parts = [part for table in ("index", "sources") for part in json.loads(text)[table]["parts"]]
+    schemas = [pa.ipc.open_file((store / "index" / part["name"]).read_bytes()).schema for part in parts]
+    random, up_to_a_library = r'"[0-9a-f]{8}[^"]*"|crc":\d+', r'"(offset|end|size)":\d+|"schema":"[^"]*"'
+    return re.sub(f"{random}|{up_to_a_library}", "...", text), schemas
+
+
+def test_what_we_write_today_is_the_newest_golden_format(tmp_path):
+    shutil.unpack_archive(HERE / f"format-{VERSION}.tar.xz", tmp_path / "golden", filter="data")
+    write_stores(tmp_path / "today")
+    names = sorted(path.parent.name for path in tmp_path.glob("today/*/imagestore.json"))
+    assert len(names) == len(KINDS) + 2
+    for name in names:
+        assert outline(tmp_path / "today" / name) == outline(tmp_path / "golden" / name), name
+
+
 def test_the_reader_in_the_format_page_reads_them(golden, kind):
     page, reader = (Path(__file__).parents[1] / "docs" / "format.md").read_text("utf-8"), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], reader)
@@ -69,12 +89,13 @@ def python_surface(module):
         yield name
         ours = [vars(base) for base in value.__mro__[::-1] if base.__module__.startswith("imagestore")]
         for member, definition in sorted({key: item for each in ours for key, item in each.items()}.items()):
-            if not member.startswith("_") or member in PROTOCOLS:
+            if not member.startswith("_") or (member in PROTOCOLS and f"{name}.{member}" not in NOT_OFFERED):
                 plain = isinstance(definition, classmethod) or inspect.isfunction(definition)
                 yield signature(f"{name}.{member}", getattr(value, member)) if plain else f"{name}.{member}"
 
 
 PROTOCOLS = {f"__{name}__" for name in ("init", "len", "iter", "getitem", "getitems", "contains", "enter", "next")}
+NOT_OFFERED = {"imagestore.Feed.__init__", "imagestore.ImageStore.__init__"}  # `batches` and `open` make these
 
 
 def command_surface():

@@ -3,7 +3,8 @@ import pickle
 import numpy as np
 import pytest
 
-from imagestore import ImageStore, Region, migrate
+from imagestore import Field, ImageStore, ImageStoreError, Region, migrate
+from imagestore._selection import Selection
 from tests.kinds import assert_same, random_images, refused, stock_array
 
 IMAGES, MASKS = random_images(4, (20, 24, 3)), random_images(4, dtype="bool")
@@ -61,14 +62,54 @@ def test_map_over_sizes_that_only_differ_late(new_store, tmp_path):
         assert alike.shape == (5, 24, 3)
 
 
+def test_a_large_further_field_makes_the_batches_small(new_store, tmp_path, monkeypatch):
+    steps, scans, sizes = Selection.steps, random_images(4, (100, 100)), []
+    monkeypatch.setattr(Selection, "steps", lambda self: steps(self, 10_000))
+    store = new_store("scanned")
+    store.append(IMAGES, fields={"scan": scans})
+    with store.map(lambda batch: sizes.append(len(batch)) or batch, tmp_path / "copy") as copy:
+        assert_same(copy.field("scan").read(copy.ids), scans)
+    assert sizes == [1] * 4
+
+
 def test_a_failed_copy_leaves_nothing(store, tmp_path):
-    with refused(ValueError, "got 3 images"):
-        store.map(lambda batch: batch[:1], tmp_path / "copy")
+    with refused(ValueError, "got 1 images"):  # the second batch
+        store.map(lambda batch: IMAGES[:3], tmp_path / "copy")
     with refused(IndexError, "id 'a'"):
         store.copy(tmp_path / "copy", region=np.s_[:50, :50])
     with refused(TypeError, "'tiles' is not an option"):
         store.copy(tmp_path / "copy", tiles=8)
     assert not (tmp_path / "copy").exists()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"fn": lambda batch: np.array(3)}, "got 3 images"),
+        ({"fn": lambda batch: dict(enumerate(batch))}, "got 3 images"),
+        ({"fn": np.flip, "layout": "CHW"}, "channels last"),
+        ({"region": np.s_[:50, :50]}, "reaches outside"),
+        ({"fields": {"masks": Field()}}, r"some of \['mask'\]"),
+        ({"fields": ["mask"]}, r"some of \['mask'\]"),
+    ],
+)
+def test_a_plain_mistake_spares_the_store_to_be_overwritten(store, tmp_path, mistake, message):
+    with store.copy(tmp_path / "old") as old:
+        with pytest.raises(ImageStoreError, match=message):
+            (store.map if "fn" in mistake else store.copy)(dest=tmp_path / "old", overwrite=True, **mistake)
+        old.verify()
+
+
+def test_a_shape_settles_the_axes_of_what_map_returns(store, tmp_path):
+    with store.map(lambda batch: batch.swapaxes(1, 3), tmp_path / "copy", shape=(3, 24, 20)) as swapped:
+        assert_same(swapped.read(store.ids), IMAGES.swapaxes(1, 3))
+
+
+def test_one_box_does_not_cut_fields_that_differ_in_size(new_store, tmp_path):
+    store = new_store("halved")
+    store.append(IMAGES, fields={"mask": MASKS[:, ::2, ::2]})
+    with refused(ValueError, "Id 0 .* 10x12 'mask' for a 20x24 'image'"):
+        store.copy(tmp_path / "copy", region=np.s_[:5, :5])
 
 
 def test_a_store_is_never_copied_onto_itself(store, tmp_path):

@@ -26,6 +26,14 @@ def test_one_id_and_many_boxes_broadcast(store):
     assert_same(crops, [IMAGES[2, :5, 4:10], IMAGES[2, 3:8, 4:10]])
 
 
+def test_one_id_whose_row_is_out_of_step(store):
+    store.delete([4, 5])
+    store.append(IMAGES[[0]], [4])
+    store.append(IMAGES[[1]], [5])
+    assert store.rows(store.ids).tolist() == [0, 1, 2, 3, 6, 7]
+    assert_same([store.crop(id_, np.s_[2:5, 1:]) for id_ in store], IMAGES[[0, 1, 2, 3, 0, 1], 2:5, 1:])
+
+
 def test_small_integer_coordinates_do_not_overflow(store):
     tops, lefts = np.array([15, 14], np.uint8), np.array([18, 0], np.int8)
     crops = store.crop(np.array([5, 4], np.uint8), Region(top=tops, left=lefts, height=np.uint8(5), width=6))
@@ -94,7 +102,11 @@ def test_a_wrong_region_is_refused(store, region, message):
 
 
 @pytest.mark.parametrize(
-    "change", [{"top": 1.5}, {"top": True}, {"left": [[0]]}, {"height": 0}, {"top": 2**62}, {"width": [2, 3]}]
+    "change",
+    [
+        *({"top": 1.5}, {"top": True}, {"left": [[0]]}, {"height": 0}, {"top": 2**62}, {"width": [2, 3]}),
+        {"left": np.ma.MaskedArray([1, 2], [False, True])},  # as from a column with a missing value
+    ],
 )
 def test_a_region_checks_its_numbers(change):
     with refused(ValueError, next(iter(change))):

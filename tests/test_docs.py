@@ -29,7 +29,7 @@ def code_of(page):
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
     code = code_of(page)
-    for sign, module in (("torch", "torch"), (".explore(", "anywidget"), ("memory://", "fsspec")):
+    for sign, module in (("torch", "torch"), (".explore(", "anywidget"), ("memory://", "fsspec"), ("dask", "dask")):
         if sign in code:
             pytest.importorskip(module)
     (tmp_path / "page.py").write_text(code, "utf-8")

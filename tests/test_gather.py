@@ -58,6 +58,15 @@ def test_a_copy_outside_its_buffers_is_refused(either_gather, change):
     assert np.array_equal(out[90:], SOURCES[2][3990:])
 
 
+@pytest.mark.parametrize("width", [2047, 2048, 2049, 9000])
+def test_long_rows_that_lie_alike_within_their_pages(either_gather, width):
+    source, out = random_images(1, (4096 + width,))[0], np.zeros(width + 1, np.uint8)
+    nearest = (out.ctypes.data - source.ctypes.data) % 4096
+    for offset in (nearest - np.array([0, 1, 16, 31, 32])) % 4096:
+        gather(out, [source], Copies(0, np.array([offset]), width, 0, width, 1, width))
+        assert out.tobytes() == source[offset:][:width].tobytes() + b"\0"
+
+
 def test_large_crops(new_store, either_gather):
     store, images = new_store(), random_images(3, (900, 1000))
     store.append(images)
@@ -68,6 +77,7 @@ def test_large_crops(new_store, either_gather):
 @given(st.integers(0, 2**32), st.integers(1, 30), st.integers(0, 200))
 def test_ranges_cover_their_copies_and_are_apart(seed, count, gap):
     copies = random_copies(seed, count, alike=False)
+    copies = copies._replace(source=copies.source * (1_000_000 if seed % 2 else 1))
     source, offset, length, of_copy = coalesce(copies, gap)
     assert (source[of_copy] == copies.source).all()
     assert (offset[of_copy] <= copies.offset).all()

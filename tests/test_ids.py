@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from imagestore._index import arrow, edits
 from imagestore._index.ids import keys_of, parse_ids, to_arrow
+from imagestore._index.ipc import validate_values
 from imagestore._index.table import Index
+from imagestore._native import search
 from tests.kinds import random_images, refused
 
 IMAGES = random_images(3)
@@ -88,7 +90,7 @@ def table_of(batches):
 
 
 @given(st.data(), st.sampled_from([st.integers(0, 40), INT64, st.text(max_size=20)]))
-def test_look_up_agrees_with_a_dict(data, id_values):
+def test_look_up_agrees_with_a_dict(either_gather, data, id_values):
     ids = data.draw(st.lists(id_values, unique=True, min_size=1, max_size=40))
     ids = sorted(ids) if data.draw(st.booleans()) else ids
     cuts = sorted(data.draw(st.lists(st.integers(0, len(ids)), max_size=4)))
@@ -97,6 +99,12 @@ def test_look_up_agrees_with_a_dict(data, id_values):
     positions = {id_: position for position, id_ in enumerate(ids)}
     assert index.find(parse_ids(asked)).tolist() == [positions.get(id_, -1) for id_ in asked]
     assert index.column("id").to_pylist() == ids
+
+
+@given(st.lists(INT64 | st.integers(0, 9)), st.lists(INT64 | st.integers(-1, 10)))
+def test_search_agrees_with_numpy(either_gather, run, others):
+    run, keys = np.array(sorted(run), np.int64), np.array((run + others) * 9, np.int64)[::-1]
+    assert search(run, keys).tolist() == run.searchsorted(keys).tolist()
 
 
 def test_strings_that_share_a_hash_are_told_apart(new_store, monkeypatch):
@@ -117,6 +125,16 @@ def test_strings_reach_numpy_unchanged(strings, skip):
 def test_numpy_strings_become_ids_unchanged(monkeypatch, strings):
     monkeypatch.setattr(arrow, "_STRINGS_A_STEP", 3)
     assert parse_ids(np.array(strings, np.dtypes.StringDType())).to_pylist() == strings
+
+
+@pytest.mark.parametrize(
+    ("offsets", "data"), [([0, 3, 1, 4], b"abcd"), ([0, 9, 4], b"abcd"), ([0, 1, 2], "é".encode()), ([0, 1], b"\xff")]
+)
+def test_unsound_strings_in_a_file_are_noticed(offsets, data):
+    buffers = [None, pa.py_buffer(np.array(offsets, np.int64)), pa.py_buffer(data)]
+    strings = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+    with pytest.raises(pa.ArrowInvalid):
+        validate_values(strings)
 
 
 def test_parts_stay_few_and_bounded(monkeypatch):

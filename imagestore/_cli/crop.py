@@ -44,9 +44,10 @@ def crop(
     no_verify: bool,
     overwrite: bool,
 ) -> None:
-    """Write one region of STORE's images, and their index, as plain files.
+    """Write one region of STORE's images as plain files.
 
-    DEST ends in .npy, or is a new folder for PNG files, or is anything else that `export` writes.
+    DEST ends in .npy, or is a new folder for PNG files, or is anything else that `export` writes. The index
+    goes too.
 
     \b
     Example:

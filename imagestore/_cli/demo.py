@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from imagestore import _native
-from imagestore._describe import human_bytes
+from imagestore._describe import counted, human_bytes
 from imagestore._migrate import migrate
 
 
@@ -26,7 +26,7 @@ def demo(batches: int, images: int) -> None:
 
     size = human_bytes(batches * images * _demo.SIDE**2)
     with tempfile.TemporaryDirectory(prefix="imagestore-demo-") as folder:
-        click.echo(f"Making {batches} pickles of {images:,} images of {_demo.SIDE}x{_demo.SIDE} ({size})...")
+        click.echo(f"Making {counted(batches, 'pickle')} of {counted(images)} of {_demo.SIDE}x{_demo.SIDE} ({size})...")
         paths = _demo.make_pickles(Path(folder), batches, images)
         click.echo("Migrating them to a store...")
         with migrate(paths, Path(folder, "demo.zarr")) as store:

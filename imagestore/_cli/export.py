@@ -6,6 +6,7 @@ import click
 
 from imagestore import _export
 from imagestore._cli.options import chosen, ids_option, overwrite_option
+from imagestore._describe import counted
 from imagestore._export.source import Source
 from imagestore._store import ImageStore, local_path
 
@@ -46,4 +47,4 @@ def write(source: Source, dest: str, format_name: str | None, overwrite: bool, n
     """Export, and say what was written."""
     output, *sidecars = _export.export(source, local_path(dest), format_name, overwrite=overwrite)
     index = "".join(f", and the index to {sidecar.name}" for sidecar in sidecars)
-    click.echo(f"Wrote {len(source):,} {noun}{'s' * (len(source) != 1)} to {output}{index}")
+    click.echo(f"Wrote {counted(len(source), noun)} to {output}{index}")

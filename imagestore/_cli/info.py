@@ -50,6 +50,7 @@ def info(store: str, as_json: bool) -> None:
 def _field(field: dict[str, Any]) -> str:
     if not (field["shape"] and field["dtype"]):
         return "no images yet"
-    shape = "x".join(str(side or "any") for side in field["shape"]).replace("anyxanyx", "any size x ")
+    height, _, *channels = field["shape"]
+    shape = "x".join(map(str, field["shape"])) if height else " x ".join(map(str, ["any size", *channels]))
     tiles = field["tile"] and "tiles of {}x{}".format(*field["tile"])
-    return ", ".join(filter(None, [shape.replace("anyxany", "any size"), field["dtype"], tiles, field["compression"]]))
+    return ", ".join(filter(None, [shape, field["dtype"], tiles, field["compression"]]))

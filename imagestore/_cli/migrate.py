@@ -1,5 +1,6 @@
 """`imagestore migrate`."""
 
+import logging
 from typing import Any
 
 import click
@@ -22,6 +23,8 @@ import click
 @click.option("--trust", is_flag=True, help="Let pickles run code. Only for files that you wrote.")
 @click.option("--skip-errors", is_flag=True, help="Carry on past bad files, and list them.")
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and write nothing.")
+@click.option("--workers", metavar="N", help="Decode and write in N processes on this machine.")
+@click.option("--scheduler", "client", metavar="ADDRESS", help="Do so on a Dask cluster that sees the same files.")
 def migrate(sources: tuple[str, ...], store: str, **options: Any) -> None:
     """Bring the images in files, folders or patterns into STORE.
 
@@ -35,6 +38,8 @@ def migrate(sources: tuple[str, ...], store: str, **options: Any) -> None:
     """
     from imagestore._migrate.api import migrate_and_report
 
+    for logger in ("distributed.client", "distributed.batched", "distributed.core", "tornado.application"):
+        logging.getLogger(logger).disabled = True  # on losing its scheduler, Dask logs pages of tracebacks
     try:
         opened, report = migrate_and_report(list(sources), store, **options)
     except KeyboardInterrupt:

@@ -1,13 +1,12 @@
 """`imagestore show`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
 from imagestore._cli import options
 from imagestore._errors import PathExistsError
-from imagestore._store import ImageStore
+from imagestore._store import ImageStore, local_path
 
 
 def _channels(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
@@ -29,7 +28,7 @@ def _contrast(ctx: click.Context, param: click.Parameter, text: str) -> Any:
 
 @click.command()
 @click.argument("store")
-@click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("output")
 @options.ids_option
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="Show N images chosen at random.")
 @click.option("--seed", type=click.IntRange(0), help="Makes --sample choose the same images each time.")
@@ -45,7 +44,7 @@ def _contrast(ctx: click.Context, param: click.Parameter, text: str) -> Any:
 @options.overwrite_option
 def show(
     store: str,
-    output: Path,
+    output: str,
     ids: tuple[str, ...],
     sample: int | None,
     seed: int | None,
@@ -54,7 +53,7 @@ def show(
     overwrite: bool,
     **appearance: Any,
 ) -> None:
-    """Draw images of STORE on a contact sheet, and save it as the PNG file OUTPUT.
+    """Draw a contact sheet of STORE as the PNG file OUTPUT.
 
     Without --ids or --sample, the sheet has all of up to 100 images, and otherwise the first 32.
 
@@ -65,13 +64,16 @@ def show(
     """
     if appearance["crop"] and appearance["region"] is None:
         raise click.UsageError("--crop needs a region, as in --region 0:50,0:50.")
-    if output.exists() and not overwrite:
-        raise PathExistsError(f"{output} exists, so it is left alone. Choose a new path, or pass --overwrite.")
+    if seed is not None and sample is None:
+        raise click.UsageError("--seed needs --sample, as in --sample 32 --seed 0.")
+    path = local_path(output)
+    if path.exists() and not overwrite:
+        raise PathExistsError(f"{path} exists, so it is left alone. Choose a new path, or pass --overwrite.")
     with ImageStore.open(store) as opened:
         view = opened if field is None else opened.field(field)
         wanted = options.parse_ids(view, ids) if ids else None
         if sample is not None:
             wanted = (view if wanted is None else view.select(wanted)).sample(sample, seed=seed).ids
         sheet = view.show(wanted, caption=caption or None, **appearance)
-    sheet.save(output)
-    click.echo(f"Wrote {output}")
+    sheet.save(path)
+    click.echo(f"Wrote {path}")

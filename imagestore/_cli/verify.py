@@ -21,11 +21,11 @@ def verify(store: str, more: tuple[str, ...], against: tuple[str, ...], trust: b
       imagestore verify photos.zarr --against batches/
     """
     if more and not against:  # an option takes one value, so the further sources arrive as arguments
-        raise click.UsageError(f"Put --against before the sources: imagestore verify {store} --against {more[0]}")
+        raise click.UsageError(f"Put --against before the sources: imagestore verify STORE --against {more[0]}")
     with ImageStore.open(store) as opened:
         opened.verify()
         matches = "image matches its checksum" if len(opened) == 1 else "images match their checksums"
-        click.echo(f"{store} is sound: {len(opened):,} {matches}.")
+        click.echo(f"{opened._where} is sound: {len(opened):,} {matches}.")
     if against:
         comparison = compare_with_sources(store, [*against, *more], trust=trust)
         click.echo(comparison)

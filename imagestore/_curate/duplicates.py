@@ -8,7 +8,7 @@ from imagestore._foreign import ForeignFile
 from imagestore._index.part import crc_column
 from imagestore._progress import progress
 from imagestore._selection import Selection
-from imagestore._write.pixels import checksums
+from imagestore._write.encode import checksums
 
 
 def duplicates(selection: Selection) -> pa.Table:

@@ -11,7 +11,7 @@ from imagestore._errors import BadValueError, OutsideImageError
 from imagestore._progress import progress
 from imagestore._read import padding
 from imagestore._region import AnyRegion, resolve
-from imagestore._selection import Selection
+from imagestore._selection import Selection, require_same_sizes
 from imagestore._verify import read_checked
 
 Images: TypeAlias = Array | list[Array]
@@ -90,6 +90,9 @@ class Source:
         if not len(selection):
             raise BadValueError(f"{self.where} has no images, so there is nothing to write. Append some first.")
         self.fields = [Pixels(selection.of_field(name), cropping) for name in dict.fromkeys(fields)]
+        if cropping:
+            for positions in _in_steps(selection, ROWS_A_STEP):
+                require_same_sizes([field.selection for field in self.fields], positions, "Crop each by itself.")
         self.nbytes = sum(field.nbytes for field in self.fields)
         sample = selection.table(next(_in_steps(selection, 256)))
         self.schema = sample.schema

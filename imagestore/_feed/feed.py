@@ -3,18 +3,20 @@
 import contextlib
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
+from imagestore import _checks
 from imagestore._arrays import divide_up
 from imagestore._errors import BadValueError
-from imagestore._feed import checks
+from imagestore._feed.buffers import Buffers
 from imagestore._feed.chance import Chance
 from imagestore._feed.schedule import Schedule
-from imagestore._feed.source import Batch, Source
+from imagestore._feed.source import Batch, Plan, Source
 from imagestore._feed.threads import Ahead
 
 T = TypeVar("T")
@@ -79,7 +81,7 @@ class Feed:
         Example:
             feed.set_epoch(3)
         """
-        epoch = checks.whole("epoch", epoch, 0)
+        epoch = _checks.whole("epoch", epoch, 0)
         if epoch != self.epoch or self._progress.begun:
             self._progress = Progress(epoch)
 
@@ -111,10 +113,10 @@ class Feed:
                     f"This state was saved with {name}={state[name]!r}, and this feed of {self._source.where} has "
                     f"{value}, so the epoch would not go on as it began. {fix}, or start afresh with set_epoch."
                 )
-        position = checks.whole("The state's position", state["position"], 0)
+        position = _checks.whole("The state's position", state["position"], 0)
         if position > order["samples"]:
             raise BadValueError(f"The state's position {position} is past the end. Pass what state_dict() returned.")
-        self._progress = Progress(checks.whole("The state's epoch", state["epoch"], 0), position)
+        self._progress = Progress(_checks.whole("The state's epoch", state["epoch"], 0), position)
 
     def close(self) -> None:
         """Stop reading and let go of the store's files. Closing the store does this too.
@@ -152,25 +154,37 @@ class Feed:
         """The batches from position `start` on, or every so-manyth of them for one of several workers."""
         ahead, steps = Ahead(), range(worker, self._schedule.batches(start), workers)
         self._threads.add(ahead)
-        with contextlib.closing(ahead.of(self._groups(Chance(self._seed, epoch), start, steps))) as groups:
+        with contextlib.closing(ahead.results(self._groups(ahead, epoch, start, steps))) as groups:
             for group in groups:
                 for batch in group:
                     yield batch
                     self._source.require_open()
 
-    def _groups(self, chance: Chance, start: int, steps: range) -> Iterator[list[Batch]]:
-        source, batch_size = self._source, self._schedule.batch_size
+    def _groups(self, ahead: Ahead, epoch: int, start: int, steps: range) -> Iterator[Future[list[Batch]]]:
+        source, schedule = self._source, self._schedule
         pixel_bytes, column_bytes = source.pixel_bytes() or _BYTES_A_GROUP, source.column_bytes()
-        grouped = _some(divide_up(_BYTES_A_GROUP, batch_size * (pixel_bytes + column_bytes)))
-        planned = grouped * _some(min(_SAMPLES_A_PLAN, _BYTES_A_GROUP // column_bytes) // (grouped * batch_size))
+        grouped = _some(divide_up(_BYTES_A_GROUP, schedule.batch_size * (pixel_bytes + column_bytes)))
+        samples_a_plan = min(_SAMPLES_A_PLAN, _BYTES_A_GROUP // column_bytes)
+        planned = grouped * _some(samples_a_plan // (grouped * schedule.batch_size))
+
+        empty = Buffers().empty
+
+        def plan(steps: range) -> tuple[Plan, list[int]]:
+            chance = Chance(self._seed, epoch)
+            samples, edges = schedule.samples_of(chance, start, steps)
+            return source.plan(chance, samples), edges
+
+        def read(planning: Future[tuple[Plan, list[int]]], first: int) -> list[Batch]:
+            plan, edges = planning.result()
+            ends = edges[first : first + grouped + 1]
+            together = source.read(plan, slice(ends[0], ends[-1]), empty)
+            parts = pairwise(end - ends[0] for end in ends)
+            return [{key: _part(values, *part) for key, values in together.items()} for part in parts]
+
         for done in range(0, len(steps), planned):
-            samples, edges = self._schedule.samples_of(chance, start, steps[done : done + planned])
-            plan = source.plan(chance, samples)
-            for first in range(0, len(edges) - 1, grouped):
-                ends = edges[first : first + grouped + 1]
-                together = source.read(plan, slice(ends[0], ends[-1]))
-                parts = pairwise(end - ends[0] for end in ends)
-                yield [{key: _part(values, *part) for key, values in together.items()} for part in parts]
+            planning = ahead.start(plan, steps[done : done + planned])
+            for first in range(0, min(planned, len(steps) - done), grouped):
+                yield ahead.start(read, planning, first)
 
 
 def _some(count: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from imagestore._arrays import Array, as_bytes
 from imagestore._errors import BadTypeError, BadValueError, UnknownKeyError
+from imagestore._feed.buffers import Empty
 from imagestore._feed.threads import on_all_cores
 from imagestore._layout import Layout, dtype_name
 from imagestore._read.padding import parse_pad
@@ -31,7 +32,7 @@ class Output:
     def __init__(self, field: str, stored: Layout, *, pad: Any, layout: Any, dtype: Any, normalize: Any) -> None:
         if layout not in (None, "HWC", "CHW"):
             raise BadValueError(f"layout={layout!r:.60} is not offered. Use 'HWC', as stored, or 'CHW'.")
-        self.pad, self.planar = parse_pad(pad, stored), layout == "CHW"
+        self.field, self.pad, self.planar = field, parse_pad(pad, stored), layout == "CHW"
         self.channels = math.prod(stored.channels)
         self.scaling = None if normalize is None else _checked_scaling(field, normalize, self.channels)
         if dtype is None:
@@ -45,12 +46,12 @@ class Output:
             what = f"normalised {field!r}" if self.scaling else f"{field!r}, which is {stored.dtype}"
             raise BadTypeError(f"dtype={self.dtype} cannot hold {what}. Ask for a float or a wider dtype.")
 
-    def finish(self, images: Array, flipped: Array | None) -> Array:
+    def finish(self, images: Array, flipped: Array | None, empty: Empty = np.empty) -> Array:
         """The batch as the user gets it. `images` is used up. `flipped` is (N, 2): top to bottom, left to right."""
         count, height, width = images.shape[:3]
         shape = (count, self.channels, height, width) if self.planar else images.shape
         converting = self.dtype != images.dtype or self.scaling or (self.planar and self.channels > 1)
-        out = np.empty(shape, self.dtype) if converting else images.reshape(shape)
+        out = empty(shape, self.dtype) if converting else images.reshape(shape)
         if converting or flipped is not None:
             images, size = images.reshape(count, height, width, -1), max(_VALUES_A_STEP // images[0].size, 1)
 
@@ -58,10 +59,16 @@ class Output:
                 if flipped is not None:
                     _flip(images[step], *map(np.flatnonzero, flipped[step].T))
                 if converting:
-                    self._convert(images[step], out[step])
+                    with np.errstate(over="call", call=self._overflow):
+                        self._convert(images[step], out[step])
 
             on_all_cores(work, [slice(first, first + size) for first in range(0, count, size)])
         return out
+
+    def _overflow(self, *_: object) -> None:
+        raise BadValueError(
+            f"Some values of {self.field!r} are too large for dtype={self.dtype}. Ask for a wider one, or normalize."
+        )
 
     def _convert(self, images: Array, out: Array) -> None:
         images = images.transpose(0, 3, 1, 2) if self.planar else images.reshape(out.shape)

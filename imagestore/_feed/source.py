@@ -9,17 +9,18 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 
+from imagestore import _checks
 from imagestore._arrays import Array, Ints, pick
 from imagestore._errors import BadTypeError, BadValueError
-from imagestore._feed import checks
+from imagestore._feed.buffers import Empty
 from imagestore._feed.chance import Chance
 from imagestore._feed.crops import Crop, GridCrop, Images, RandomCrop, RandomResizedCrop
 from imagestore._feed.numbering import Numbering
 from imagestore._feed.output import Output, by_field
 from imagestore._feed.resize import read_resized
 from imagestore._layout import MAIN_FIELD
-from imagestore._region import AnyRegion, Boxes, Region, box_count, part_of, resolve
-from imagestore._selection import Selection
+from imagestore._region import AnyRegion, Boxes, Region, part_of, resolve
+from imagestore._selection import Selection, require_same_sizes
 from imagestore._tracebacks import releasing
 
 Batch: TypeAlias = dict[str, Any]
@@ -62,11 +63,11 @@ class Source:
             raise BadValueError(f"flip={flip!r:.60} is not offered. Use 'horizontal', 'vertical' or 'both'.")
         self._flips = _FLIPS.get(flip)
         self.is_random = bool(self._flips) or isinstance(crop, RandomCrop | RandomResizedCrop)
-        self._coordinates = checks.switch("coordinates", coordinates) or isinstance(crop, GridCrop)
-        self.columns = tuple(dict.fromkeys(["id", *checks.names("columns", columns)]))
+        self._coordinates = _checks.switch("coordinates", coordinates) or isinstance(crop, GridCrop)
+        self.columns = tuple(dict.fromkeys(["id", *_checks.names("columns", columns)]))
         for name in self.columns:
             selection.column(name, np.empty(0, np.int64))
-        further = [name for name in checks.names("fields", fields) if not name == selection.field == MAIN_FIELD]
+        further = [name for name in _checks.names("fields", fields) if not name == selection.field == MAIN_FIELD]
         self._fields = {MAIN_FIELD: selection.field} | {name: selection.of_field(name).field for name in further}
         self._require_own_keys([MAIN_FIELD, *further, *self.columns])
 
@@ -158,62 +159,51 @@ class Source:
         return Plan(positions, boxes, flipped, values)
 
     @releasing
-    def read(self, plan: Plan, which: slice = slice(None)) -> Batch:
-        """Some of the planned samples as one batch, with pixels in memory of their own."""
+    def read(self, plan: Plan, which: slice = slice(None), empty: Empty = np.empty) -> Batch:
+        """Some of the planned samples as one batch, with pixels in memory that `empty` gives."""
         selection, positions = self.require_open(), plan.positions[which]
         boxes, flipped = plan.boxes.take(which), pick(plan.flipped, which)
         batch: Batch = {}
         for key, name in self._fields.items():
             field, output = selection.of_field(name), self._outputs[name]
-            if self._crop is None:
+            if self._crop is None and not field.reader.layout.size:
                 batch[key] = _whole(field, positions, output, flipped)
-            else:
-                if key != MAIN_FIELD:
-                    _require_same_sizes(field, selection, positions)
-                batch[key] = output.finish(self._cut(field, positions, boxes), flipped)
+                continue
+            if self._crop is not None and key != MAIN_FIELD:
+                fix = "Leave crop out, or crop that field by the batch's coordinates=True."
+                require_same_sizes([selection, field], positions, fix)
+            batch[key] = output.finish(self._cut(field, positions, boxes, empty), flipped, empty)
         return batch | {name: values[which] for name, values in plan.values.items()}
 
-    def _cut(self, field: Selection, positions: Ints, boxes: Boxes) -> Array:
+    def _cut(self, field: Selection, positions: Ints, boxes: Boxes, empty: Empty) -> Array:
         crop, stored = self._crop, field.reader.layout
         if isinstance(crop, RandomResizedCrop):
-            out = np.empty((len(positions), crop.height, crop.width, *stored.channels), stored.dtype)
+            out = empty((len(positions), crop.height, crop.width, *stored.channels), stored.dtype)
             read_resized(field.reader, field.places(positions), boxes, out, smooth=field.field in crop.interpolate)
             return out
-        region = Region(top=boxes.top, left=boxes.left, height=boxes.height, width=boxes.width)
-        return field.crop(positions, region, pad=self._outputs[field.field].pad)
+        # Uncropped, each field comes in a size of its own.
+        top, left, height, width = (0, 0, *stored.size) if crop is None and stored.size else boxes
+        region = Region(top=top, left=left, height=height, width=width)
+        return field.crop(positions, region, pad=self._outputs[field.field].pad, empty=empty)
 
 
 def _whole(field: Selection, positions: Ints, output: Output, flipped: Array | None) -> Array | list[Array]:
-    images = field.crop(positions, np.s_[:, :]) if field.reader.layout.size else field.read(positions)
+    """Images whose sizes vary."""
+    images = field.read(positions)
     if not isinstance(images, list):
         return output.finish(images, flipped)
     return [output.finish(image[None], pick(flipped, slice(i, i + 1)))[0] for i, image in enumerate(images)]
 
 
-def _require_same_sizes(field: Selection, images: Selection, positions: Ints) -> None:
-    places, main = field.places(positions), images.places(positions)
-    differs = (places.height != main.height) | (places.width != main.width)
-    if np.any(differs):
-        first = int(np.argmax(differs))
-        own, other = ("x".join(str(pick(side, first)) for side in each[1:]) for each in (places, main))
-        raise BadValueError(
-            f"Id {field.id_of(positions[first])!r} of {field.where} has a {own} {field.field!r} for a {other} image, "
-            "so one box cannot cut both. Leave crop out, or crop that field by the batch's coordinates=True."
-        )
-
-
 def _checked_crop(selection: Selection, crop: Any) -> AnyRegion | Crop | None:
     if isinstance(crop, Region):
-        if box_count(crop) not in (None, len(selection)):
-            raise BadValueError(
-                f"The region has {box_count(crop)} boxes for the {len(selection)} rows of {selection.where}. "
-                "Give one top and left for each row, or plain ints for all."
-            )
+        selection.require_a_box_each(crop)
     elif isinstance(crop, RandomResizedCrop):
         for name in crop.interpolate:
             selection.of_field(name)
     elif isinstance(crop, tuple | list) and (len(crop) == 4 or all(isinstance(side, slice) for side in crop)):
-        resolve(crop, 2**31, 2**31)
+        size = selection.reader.layout.size if len(selection) else None
+        resolve(crop, *size or (2**31, 2**31))
     elif not (crop is None or isinstance(crop, Crop)):
         raise BadTypeError(
             f"crop={crop!r:.60} is not a crop. Give RandomCrop(50, 50), CenterCrop(50, 50), RandomResizedCrop(50, 50), "

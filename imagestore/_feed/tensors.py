@@ -23,6 +23,8 @@ class Tensors:
         for name, value in self._missing.items():
             if name not in source.columns[1:]:
                 raise UnknownKeyError(f"missing names {name!r}, which is not in columns={list(source.columns[1:])}.")
+            if value is None:
+                raise BadValueError(f"missing={{{name!r}: None}} stands in for nothing. Give a value, such as -100.")
             kind = source.require_open().index.schema.field(name).type
             while hasattr(kind, "list_size"):
                 kind = kind.value_type

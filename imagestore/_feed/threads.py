@@ -4,43 +4,47 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import Any, TypeVar
 
 from imagestore import _memory
 from imagestore._errors import BadValueError
 
 T = TypeVar("T")
 
-_ITEMS_AHEAD = 2
+_JOBS_AHEAD = 2
 _MOST_THREADS = 8
 _STEPS_A_THREAD = 4  # with fewer, starting a thread costs more than it saves
 
 
 class Ahead:
-    """One background thread that runs an iterator a little ahead of its reader."""
+    """Background threads that run jobs a little ahead of their reader. While one is in Python, another can copy."""
 
     def __init__(self) -> None:
         self._process = os.getpid()
         self._thread = threading.local()
-        self._pool = ThreadPoolExecutor(1, "imagestore-feed", setattr, (self._thread, "is_ours", True))
+        self._pool = ThreadPoolExecutor(_JOBS_AHEAD, "imagestore-feed", setattr, (self._thread, "is_ours", True))
 
-    def of(self, items: Iterator[T]) -> Generator[T, None, None]:
-        """The same items, or the same error. Dropping the generator stops the thread."""
-        fetch = partial(self._pool.submit, next, items, None)
+    def start(self, job: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Jobs begin in order, so one may wait for an earlier one."""
+        return self._pool.submit(job, *arguments)
+
+    def results(self, jobs: Iterator[Future[T]]) -> Generator[T, None, None]:
+        """The results, or the first error, of jobs that start as they are drawn. Dropping this stops the threads."""
         try:
-            pending = deque(fetch() for _ in range(_ITEMS_AHEAD))
-            while (item := pending.popleft().result()) is not None:
-                pending.append(fetch())
-                yield item
+            pending = deque(islice(jobs, _JOBS_AHEAD))
+            while pending:
+                result = pending.popleft().result()
+                pending.extend(islice(jobs, 1))
+                yield result
                 if os.getpid() != self._process:
                     raise BadValueError("This loop over a feed began before the process forked. Start a new one.")
         finally:
             self.stop()
 
     def stop(self) -> None:
-        """Wait for the item under way, and make no more."""
+        """Wait for the jobs under way, and run no more."""
         if os.getpid() == self._process:
             # The garbage collector can end a loop from any thread, and ours cannot wait for itself.
             self._pool.shutdown(wait=not hasattr(self._thread, "is_ours"), cancel_futures=True)

@@ -3,6 +3,7 @@
 pyarrow's own conversions make such objects for strings, and import pandas if it is installed.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ def numbers(array: pa.Array) -> Array:
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
+@cache
 def _dtype(kind: pa.DataType) -> np.dtype[Any]:
     if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
         return np.dtype(f"{'M' if pa.types.is_timestamp(kind) else 'm'}8[{kind.unit}]")
@@ -117,5 +119,7 @@ def to_numpy(array: pa.Array) -> Array:
     if pa.types.is_null(array.type):
         return np.ma.MaskedArray(np.zeros(len(array)), True)
     values = numbers(array).copy()
+    if values.ndim == 1 and not array.null_count:
+        return values
     missing = _missing(array, values.shape)
     return np.ma.MaskedArray(values, missing.copy()) if missing.any() else values

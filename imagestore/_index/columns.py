@@ -1,6 +1,8 @@
 """Users' columns, checked and turned into Arrow arrays without changing a value."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
@@ -24,10 +26,22 @@ def parse_columns(columns: Any, count: int) -> dict[str, pa.Array]:
     if columns is None:
         return {}
     if isinstance(columns, pa.Table | pa.RecordBatch):
-        columns = dict(zip(columns.column_names, columns.columns, strict=True))
-    if not isinstance(columns, Mapping) and not hasattr(columns, "columns"):
-        raise BadTypeError(f"columns must map names to values, as in {{'label': labels}}, not {columns!r:.60}.")
-    return {name: _parse_column(name, values, count) for name, values in columns.items()}
+        named = list(zip(columns.column_names, columns.columns, strict=True))
+    elif isinstance(columns, Mapping) or (_is_from_pandas(columns) and columns.ndim == 2):
+        named = list(columns.items())
+    else:
+        raise BadTypeError(
+            "columns must be a pandas DataFrame, an Arrow table, or map names to values, as in "
+            f"{{'label': labels}}, not {columns!r:.60}."
+        )
+    for name, uses in Counter(name for name, _ in named).most_common(1):
+        if uses > 1:
+            raise BadValueError(f"There are {uses} columns called {name!r}. Give each a name of its own.")
+    return {name: _parse_column(name, values, count) for name, values in named}
+
+
+def _is_from_pandas(values: Any) -> bool:
+    return any(kind.__module__.split(".")[0] == "pandas" for kind in type(values).__mro__)
 
 
 def _parse_column(name: Any, values: Any, count: int) -> pa.Array:
@@ -49,25 +63,50 @@ def _parse_column(name: Any, values: Any, count: int) -> pa.Array:
 
 
 def _to_arrow(values: Any) -> pa.Array:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if isinstance(values, pa.Array):
+        return values
     if isinstance(values, Mapping | set | frozenset):
         raise TypeError(f"a {type(values).__name__} does not list values in the order of the ids")
-    if hasattr(values, "iloc") and values.ndim == 1 and values.dtype.kind != "f":
-        return _to_arrow(pa.array(values, from_pandas=True))  # pandas marks missing values its own way
+    # NumPy would make floats of ints among which some are missing, so tables' own columns go round it.
+    if _is_from_pandas(values):
+        if values.ndim == 1 and values.dtype == object:
+            return _from_items(values.to_numpy(na_value=None))
+        if values.ndim == 1 and not (isinstance(values.dtype, np.dtype) and values.dtype.kind == "f"):
+            return _to_arrow(pa.array(values, from_pandas=True))
+    elif hasattr(values, "__arrow_c_stream__"):
+        return (values if isinstance(values, pa.ChunkedArray) else pa.chunked_array(values)).combine_chunks()
     if hasattr(values, "__array__"):
         array = values if isinstance(values, np.ndarray) else as_numpy(values)
-        if array.dtype.kind not in "OUST":
-            return _from_numpy(array)
-        values = array.tolist()
+        return _from_items(array.tolist()) if array.dtype.kind in "OUST" else _from_numpy(array)
+    return _from_items(values)
+
+
+def _from_items(values: Iterable[Any]) -> pa.Array:
     items = [as_numpy(item)[()] if hasattr(item, "detach") else item for item in values]
     kinds = set(map(type, items)) - {type(None)}
     if kinds == {np.ndarray} and all(item is not None for item in items):
         return _from_numpy(np.stack(items, casting="equiv"))
+    if kinds & {set, frozenset}:
+        raise TypeError("a set has no order")
+    # Arrow would drop masks, and the fractions of float16 among ints.
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) or (np.float16 in kinds and len(kinds) > 1):
+        return _from_items(item.tolist() if isinstance(item, np.ndarray | np.float16) else item for item in items)
     # Arrow would quietly make bytes of the strings, or numbers of the bools.
     if len({(issubclass(kind, str), issubclass(kind, bool | np.bool_)) for kind in kinds}) > 1:
         raise TypeError(f"it mixes {' and '.join(sorted(kind.__name__ for kind in kinds))}")
-    return pa.array(items)
+    array = pa.array(items)
+    if any(issubclass(kind, date | timedelta) for kind in kinds):
+        for item, stored in zip(items, array.to_pylist(), strict=True):
+            if item is not None and not _is_same_time(item, stored):
+                raise ValueError(f"{item!r} would become {stored!r}. Give times of one kind, or an array of them")
+    return array
+
+
+def _is_same_time(given: Any, stored: Any) -> bool:
+    try:
+        return not given - stored  # `==` is false across time zones in the hour that clocks repeat
+    except TypeError:
+        return False
 
 
 def _from_numpy(values: Array) -> pa.Array:
@@ -133,7 +172,9 @@ def fit(name: str, values: pa.Array, kind: pa.DataType) -> pa.Array:
     given, wanted = values.type, kind
     while pa.types.is_fixed_size_list(given) and pa.types.is_fixed_size_list(wanted):
         given, wanted = given.value_type, wanted.value_type
-    if (_is_number(given) and _is_number(wanted)) or given.id == wanted.id:
+    # A time without a zone is no instant, and Arrow would take it for UTC.
+    alike = given.id == wanted.id and bool(getattr(given, "tz", None)) == bool(getattr(wanted, "tz", None))
+    if alike or (_is_number(given) and _is_number(wanted)):
         try:
             cast = values.cast(kind)
             back, original = arrow.to_numpy(cast.cast(values.type)), arrow.to_numpy(values)

@@ -2,6 +2,7 @@
 
 import struct
 
+import numpy as np
 import pyarrow as pa
 
 _MAGIC = b"ARROW1\0\0"
@@ -9,7 +10,7 @@ _HEADER_OF_MESSAGE, _COMPRESSION_OF_BATCH = 2, 3  # field numbers in Arrow's Mes
 
 
 def first_batch(data: pa.Buffer) -> pa.RecordBatch:
-    """The file's first batch, checked in full. Whatever is wrong raises ValueError, OSError or an Arrow error."""
+    """The file's first batch, its shape checked. Whatever is wrong raises ValueError, OSError or an Arrow error."""
     if data[: len(_MAGIC)].to_pybytes() != _MAGIC:
         raise ValueError("it is not an Arrow file")
     messages = pa.ipc.MessageReader.open_stream(data[len(_MAGIC) :])
@@ -25,6 +26,13 @@ def first_batch(data: pa.Buffer) -> pa.RecordBatch:
     if sum(len(buffer) for column in batch.columns for buffer in column.buffers() if buffer) > len(data):
         raise ValueError("its columns overlap")
     return batch
+
+
+def validate_values(values: pa.Array) -> None:
+    """Arrow's full check. It decodes strings one by one, which takes long and is needless if all is ASCII."""
+    if values.type == pa.large_string() and np.frombuffer(values.buffers()[2] or b"", np.uint8).max(initial=0) < 128:
+        values = values.view(pa.large_binary())
+    values.validate(full=True)
 
 
 def _is_compressed(message: pa.ipc.Message) -> bool:

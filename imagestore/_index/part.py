@@ -13,8 +13,9 @@ from imagestore._folder import Folder
 from imagestore._index import arrow
 from imagestore._index.columns import OURS, is_offered
 from imagestore._index.ids import Ids, are_strings, keys_of
-from imagestore._index.ipc import first_batch
+from imagestore._index.ipc import first_batch, validate_values
 from imagestore._manifest import INDEX_FOLDER, PartEntry
+from imagestore._native import search
 
 KEY, ORDER = f"{OURS}key", f"{OURS}order"
 
@@ -116,7 +117,8 @@ class Part:
             batch = first_batch(self.data)
             if len(set(names := batch.schema.names)) < len(names) or not all(map(_is_sound, names, batch.columns)):
                 raise ValueError("its columns are not ones that we write")
-            batch.validate(full=True)  # Arrow trusts the offsets of strings from here on
+            for values in batch.columns:
+                validate_values(values)  # Arrow trusts the offsets of strings from here on
         except (pa.ArrowException, OSError, ValueError) as error:
             raise self.damaged(error) from None
         if len(batch) != len(self) or "id" not in batch.schema.names or batch["id"].null_count:
@@ -150,28 +152,24 @@ class Part:
         return self._numbers[name]
 
     def find(self, ids: Ids, keys: Ints, wanted: Ints) -> tuple[Ints, Ints]:
-        """Which of the ids numbered `wanted` are here, and where. `keys` are the keys of those."""
+        """Which of the ids numbered `wanted` are here, and where. `keys` are the keys of those, in ascending order."""
         if self.entry.id_range:
             low, high = self.entry.id_range
-            inside = np.flatnonzero((keys >= low) & (keys <= high))
+            inside = slice(keys.searchsorted(low), keys.searchsorted(high, "right"))
             keys, wanted = keys[inside], wanted[inside]
             if self.entry.counted or not len(keys):
                 return wanted, keys - low
         run, order = self.numbers(KEY), self.numbers(ORDER)
-        at = run.searchsorted(keys)
-        found, places = [wanted[:0]], [wanted[:0]]
-        while len(hits := np.flatnonzero((run.take(at, mode="clip") == keys) & (at < len(run)))):
-            keys, wanted, at = keys[hits], wanted[hits], at[hits]
-            place = order[at].astype(np.int64)
-            same = self._holds(ids, wanted, place)
-            found.append(wanted[same])
-            places.append(place[same])
-            # Two strings may share a hash: then the next in the run may be the one.
-            keys, wanted, at = keys[~same], wanted[~same], at[~same] + 1
-        return np.concatenate(found), np.concatenate(places)
+        at = search(run, keys)
+        hits = (run.take(at, mode="clip") == keys).nonzero()[0]
+        at, wanted = at[hits], wanted[hits]
+        # Two strings may share a hash: then the next in the run may be the one.
+        while are_strings(ids) and len(others := np.flatnonzero(self._differ(ids, wanted, order[at]))):
+            at[others] += 1
+            going_on = (at < len(run)) & (run.take(at, mode="clip") == keys[hits])
+            hits, at, wanted = hits[going_on], at[going_on], wanted[going_on]
+        return wanted, order[at].astype(np.int64)
 
-    def _holds(self, ids: Ids, wanted: Ints, places: Ints) -> Array:
-        if not are_strings(ids):
-            return np.ones(len(wanted), bool)
+    def _differ(self, ids: Ids, wanted: Ints, places: Ints) -> Array:
         here = self.column("id", ids.type, places)
-        return arrow.numbers(pc.equal(here, ids.take(arrow.from_numbers(wanted))))
+        return arrow.numbers(pc.not_equal(here, ids.take(arrow.from_numbers(wanted))))

@@ -88,11 +88,11 @@ class Index:
     def _search(self, ids: Ids) -> Ints:
         keys = keys_of(ids)
         positions = np.full(len(ids), MISSING)
-        wanted = np.argsort(keys)  # a binary search is twice as fast for keys in order
+        wanted = np.argsort(keys)
         for start, part in zip(self.starts, self.parts, strict=False):
             found, places = part.find(ids, keys[wanted], wanted)
             positions[found] = start + places
-            wanted = wanted[positions[wanted] == MISSING]
+            wanted = wanted.compress(positions[wanted] == MISSING)
             if not len(wanted):
                 break
         return positions
@@ -131,6 +131,14 @@ class Index:
         """Where these images start in a field's array."""
         shift = self.row_shift(field)
         return self.numbers(row_column(field), positions) if shift is None else positions + shift
+
+    def row(self, field: str, position: int) -> int:
+        """`rows` for one position, without the cost of arrays."""
+        shift = self.row_shift(field)
+        if shift is not None:
+            return position + shift
+        number = int(self.starts.searchsorted(position, "right")) - 1
+        return int(self.parts[number].numbers(row_column(field))[position - self.starts.item(number)])
 
     def chunks(self, name: str) -> pa.ChunkedArray:
         """A whole column, not copied. It keeps the table's files mapped, so it must not reach the user."""

@@ -1,7 +1,7 @@
 """Migration: `sources` finds files, `decode` turns one into batches, and `writer` commits them.
 
-Decoding has three parts that know nothing of one another's job: `containers` (bytes to values),
-`layouts` (values to images and columns) and `pictures` (image files to pixels).
+`run` ties these together, through `steps` in this process or `parallel` on workers. Decoding has three parts:
+`layouts` (values to images and columns), over `containers` (bytes to values) and `pictures` (image files to pixels).
 """
 
 import os
@@ -31,6 +31,8 @@ def migrate(
     trust: bool = False,
     skip_errors: bool = False,
     dry_run: bool = False,
+    workers: int | None = None,
+    client: Any = None,
 ) -> "ImageStore":
     """Bring images into the store at `path`, which is made if need be, and return it open for writing.
 
@@ -53,6 +55,8 @@ def migrate(
         trust: Let pickles run code, and lift the limit on expanded size. Only for your own files.
         skip_errors: Carry on past files that cannot be read.
         dry_run: Print what would happen, write nothing, and return None.
+        workers: Decode and write in this many processes, which a script starts under `if __name__ == "__main__":`.
+        client: Or on the workers of this Dask `Client`, or scheduler's address. They must see the same files.
 
     Example:
         with imagestore.migrate("batches/*.pkl", "photos.zarr") as store:
@@ -78,6 +82,8 @@ def migrate(
         trust=trust,
         skip_errors=skip_errors,
         dry_run=dry_run,
+        workers=workers,
+        client=client,
     )
     if dry_run:
         print(report)

@@ -4,6 +4,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
@@ -11,6 +13,17 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _THREADS = min(16, os.cpu_count() or 1)
+_IS_ON_ONE_THREAD = ContextVar("is_on_one_thread", default=False)
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Work on nothing ahead within this block. A worker is one of many, and has one core."""
+    before = _IS_ON_ONE_THREAD.set(True)
+    try:
+        yield
+    finally:
+        _IS_ON_ONE_THREAD.reset(before)
 
 
 def ahead(
@@ -39,7 +52,7 @@ def ahead(
             except Exception:
                 yield from finish(0)  # what came before the failure is good
                 raise
-            if threaded(item):
+            if threaded(item) and not _IS_ON_ONE_THREAD.get():
                 running.append((item, pool.submit(work, item)))
                 yield from finish(2 * _THREADS)
             else:

@@ -1,18 +1,20 @@
 """From a caller's arguments to a run, and back to a store and a report."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-from imagestore._errors import BadTypeError
+from imagestore._errors import BadTypeError, BadValueError
 from imagestore._migrate.labels import Labels
-from imagestore._migrate.options import Options
+from imagestore._migrate.options import Options, sizes
 from imagestore._migrate.report import Report
 from imagestore._migrate.run import migrate_files, migrate_objects
 from imagestore._migrate.sources import find_sources
 from imagestore._migrate.target import Target
 from imagestore._store import ImageStore, local_path
+from imagestore._workers import Workers
 
 
 def migrate_and_report(
@@ -24,6 +26,8 @@ def migrate_and_report(
     compression: str | None = None,
     backend: str | None = None,
     dry_run: bool = False,
+    workers: int | None = None,
+    client: Any = None,
     **decoding: Any,
 ) -> tuple[ImageStore | None, Report]:
     root, shown = local_path(path), os.fspath(path)
@@ -36,23 +40,44 @@ def migrate_and_report(
     paths, objects = _paths_or_objects(sources)
     besides = [table.path] if table and _is_path(labels) else []
     walk = None if paths is None else find_sources(paths, store=str(root), besides=besides)
-    target = Target(root, backend=backend, tile=tile, compression=compression, is_dry_run=dry_run)
-    try:
-        with target.held:
-            if walk is None:
-                report = migrate_objects(objects, target, options, table, shown)
-            else:
-                report = migrate_files(walk, target, options, table, shown)
-        if target.store is not None:
-            known = target.store._selection.snapshot.index.schema.names[1:]
-            report.columns = list(dict.fromkeys(known + report.columns))
-    except BaseException:
-        if target.store is not None:
-            target.store.close()
-        raise
+    if walk is None and (workers is not None or client is not None):
+        raise BadValueError(
+            "Workers read files, and these sources are Python objects. Leave workers and client out; "
+            "for a Dask array, use store.append(array)."
+        )
+    # Workers start before the store is locked, or a script that runs again in each of them would wait for itself.
+    with _started(workers, client) as started:
+        target = Target(root, backend=backend, tile=tile, compression=compression, is_dry_run=dry_run)
+        try:
+            with target.held:
+                if walk is None:
+                    report = migrate_objects(objects, target, options, table, shown)
+                else:
+                    report = migrate_files(walk, target, options, table, shown, started)
+            if target.store is not None:
+                known = target.store._selection.snapshot.index.schema.names[1:]
+                report.columns = list(dict.fromkeys(known + report.columns))
+        except BaseException:
+            if target.store is not None:
+                target.store.close()
+            raise
     if dry_run and target.store is not None:
         target.store.close()
     return None if dry_run else target.store, report
+
+
+def _started(workers: int | None, client: Any) -> contextlib.AbstractContextManager[Workers | None]:
+    if workers is not None and client is not None:
+        raise BadValueError("Give --workers for processes on this machine or --scheduler for a cluster, not both.")
+    if client is not None:
+        from imagestore._workers.cluster import ClusterWorkers
+
+        return contextlib.closing(ClusterWorkers(client))
+    if count := sizes("--workers", workers, (1,), "8"):
+        from imagestore._workers.local import LocalWorkers
+
+        return contextlib.closing(LocalWorkers(*count))
+    return contextlib.nullcontext()
 
 
 def _is_path(value: object) -> bool:

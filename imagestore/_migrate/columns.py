@@ -26,6 +26,11 @@ def is_reserved(name: str) -> bool:
     return name in _RESERVED or name.startswith("imagestore:")
 
 
+def is_missing(value: object) -> bool:
+    """pandas marks missing text and objects with NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def text_of(value: object) -> str:
     if type(value) is str and value.isascii():
         return value
@@ -36,7 +41,12 @@ def text_of(value: object) -> str:
             return value.decode("latin1")
     if isinstance(value, str):
         return value.encode("utf-8", "backslashreplace").decode()
-    return json.dumps(_jsonable(value, [_MAX_PARTS]), ensure_ascii=False).strip('"')
+    value = _jsonable(value, [_MAX_PARTS])
+    return text_of(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def texts_of(column: Column) -> list[str]:
+    return [*map(text_of, joined([rows_of(column, slice(None))]).to_pylist())]
 
 
 def rows_of(column: Column, rows: slice | list[int]) -> Column:
@@ -47,25 +57,21 @@ def rows_of(column: Column, rows: slice | list[int]) -> Column:
         if len(part) == len(rows):
             return part
         picks = [row - first for row in rows]
-        return (
-            [part[pick] for pick in picks]
-            if isinstance(part, list)
-            else part[picks]
-            if _is_numpy(part)
-            else part.take(picks)
-        )
+        if isinstance(part, list):
+            return [part[pick] for pick in picks]
+        return part[picks] if isinstance(part, np.ndarray) else part.take(picks)
     part = column[rows]
     if isinstance(part, range):
         return np.arange(part.start, part.stop)
     if isinstance(part, pa.Array):
         return part if _is_storable(part.type) else [_cell(value) for value in part.to_pylist()]
-    if _is_numpy(part) and part.dtype.kind in "biuf" and part.ndim <= 2:
+    if isinstance(part, np.ndarray) and _is_number(part.dtype) and part.ndim <= 2:
         return part[:, 0] if part.shape[1:] == (1,) else part
     return list(part) if set(map(type, part)) <= _SIMPLE else [_cell(value) for value in part]
 
 
-def _is_numpy(values: Column) -> bool:
-    return isinstance(values, np.ndarray)
+def _is_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype.char != "g"  # Arrow has no long double
 
 
 def _is_storable(kind: Any) -> bool:
@@ -85,10 +91,12 @@ def _cell(value: Any) -> object:
     if isinstance(value, np.datetime64 | np.timedelta64):
         return None if np.isnat(value) else str(value)
     if isinstance(value, list | tuple) and value and set(map(type, value)) <= {int, float, bool}:
-        value = np.array(value)
+        vector = np.array(value)
+        is_rounded = vector.dtype.kind == "f" and any(type(item) is int and abs(item) > 2**53 for item in value)
+        value = value if is_rounded else vector
     elif hasattr(value, "detach"):
         value = value.detach().cpu().numpy()
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" and value.size:
+    if isinstance(value, np.ndarray | np.generic) and _is_number(value.dtype) and value.size:
         if value.ndim <= 1:
             return value.item() if value.size == 1 else value
     elif isinstance(value, np.ndarray) and value.ndim == 0:
@@ -158,9 +166,7 @@ def _from_list(values: list[Any]) -> Any:
             return pa.array(values)
         except (pa.ArrowException, OverflowError, UnicodeError):
             pass  # an integer past 64 bits, or broken Unicode: both can be text
-    is_nan = math.isnan  # pandas marks missing text so
-    texts = [None if v is None or (isinstance(v, float) and is_nan(v)) else text_of(v) for v in values]
-    return pa.array(texts, pa.string())
+    return pa.array([None if is_missing(value) else text_of(value) for value in values], pa.string())
 
 
 def fitted(values: Any, kind: Any) -> Any:
@@ -208,7 +214,7 @@ def places_of(name: str, names: list[str]) -> list[str]:
 
 def is_among(value: object, stored: list[object]) -> bool:
     """Whether the value is there, in any of the forms that `joined` and `fitted` give it."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if is_missing(value):
         return all(other is None or text_of(other) == "NaN" for other in stored)
     texts = {text_of(value)}
     if isinstance(value, int | float) and value % 1 == 0:

@@ -8,15 +8,16 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from imagestore._describe import counted
 from imagestore._errors import MissingExtraError, SourceError
 from imagestore._migrate.decode import Decoded, decode_ahead
 from imagestore._migrate.fingerprint import checksum_of
 from imagestore._migrate.model import Source
 from imagestore._migrate.options import Options
 from imagestore._migrate.record import Known, Record
-from imagestore._migrate.report import Remarks, counted, section
+from imagestore._migrate.report import Remarks, section
 from imagestore._migrate.sources import find_sources, printable
-from imagestore._migrate.stored import StoredImages
+from imagestore._migrate.stored import StoredImages, differing_ids
 from imagestore._migrate.target import labels_key, migration_of, record_of
 from imagestore._progress import progress
 from imagestore._store import ImageStore
@@ -107,7 +108,7 @@ def _compare(known: Known, decoded: Decoded, stored: StoredImages, result: Compa
     relabelled: dict[str, None] = {}
     for batch in batches:
         some = ids[count : count + len(batch)]
-        differing += stored.differing(some, batch.images)
+        differing += differing_ids(stored.store, some, batch.images)
         if len(some) == len(batch):
             relabelled.update(dict.fromkeys(stored.differing_columns(some, batch)))
         count += len(batch)

@@ -1,6 +1,7 @@
 """What the steps of a migration hand to one another. `Source`, `Batch` and `Findings` pickle."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imagestore._errors import ImageStoreError, MissingExtraError, SourceError
+from imagestore._write.spooled import Spooled
 
 Array = NDArray[Any]
 Column = Any  # one value a row: a list, a NumPy array or an Arrow array
@@ -37,7 +39,7 @@ class Source(NamedTuple):
 class Batch:
     """Images of one dtype and mode, each (H, W) or (H, W, C), and what is known about each."""
 
-    images: Array | list[Array]
+    images: Any  # an array or a list of arrays; from a worker, `Spooled`
     columns: dict[str, Column]
     keys: Column = None
     mode: str | None = None  # set where the images were decoded, as "RGB" or "L16"
@@ -48,7 +50,26 @@ class Batch:
     @property
     def nbytes(self) -> int:
         images = self.images
-        return images.nbytes if isinstance(images, np.ndarray) else sum([image.nbytes for image in images])
+        size: int = sum([image.nbytes for image in images]) if isinstance(images, list) else images.nbytes
+        return size
+
+    @property
+    def pixel(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        """The dtype and the channels."""
+        images = self.images
+        if isinstance(images, Spooled):
+            return images.dtype, images.channels
+        return images[0].dtype, images[0].shape[2:]
+
+    @property
+    def sizes(self) -> dict[tuple[int, ...], int]:
+        """How many images have each height and width."""
+        images = self.images
+        if isinstance(images, np.ndarray):
+            return {images.shape[1:3]: len(images)}
+        if isinstance(images, Spooled):
+            return Counter(map(tuple, images.encoded.sizes.tolist()))
+        return Counter([image.shape[:2] for image in images])
 
     def after(self, count: int) -> "Batch":
         columns = {name: values[count:] for name, values in self.columns.items()}

@@ -6,7 +6,7 @@ directory and the spelling of the command do not matter, and the sources may be 
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from imagestore._index.table import MISSING, Index
 from imagestore._migrate.fingerprint import checksum_of, is_exact
-from imagestore._migrate.model import Array, Source
+from imagestore._migrate.model import Array, Batch, Source
 from imagestore._migrate.sources import printable
 
 _AT_ONCE = 4096
@@ -57,6 +57,7 @@ class Known(NamedTuple):
     entry: Entry | None = None
     position: int = MISSING  # of the entry
     has_changed: bool = False
+    resume: Callable[[Iterator[Batch]], Iterator[Batch]] | None = None  # passes over what the store has of it
 
     def left_out(self) -> list[str]:
         """What the store lacks of a file that it knows."""

@@ -3,13 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from imagestore._describe import human_bytes
+from imagestore._describe import counted, human_bytes
 
 _SHOWN = 20
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 @dataclass

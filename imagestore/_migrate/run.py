@@ -2,41 +2,49 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, groupby, islice, repeat, tee
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
 
+from imagestore._describe import counted
 from imagestore._errors import MissingExtraError, SourceError
-from imagestore._migrate.decode import IN_MEMORY, Decoded, decode_ahead, decode_objects
+from imagestore._migrate.decode import IN_MEMORY, Decoded, decode_objects
+from imagestore._migrate.forms import MixedModesError
 from imagestore._migrate.labels import Labels
 from imagestore._migrate.labels.apply import apply_labels
 from imagestore._migrate.model import Batch, Findings, NoImagesError, Source
 from imagestore._migrate.options import Options
+from imagestore._migrate.parallel import steps_on
 from imagestore._migrate.record import Entry, Known, Row
-from imagestore._migrate.report import Report, counted
-from imagestore._migrate.samples import decode_samples, may_be_a_sample
+from imagestore._migrate.report import Report
+from imagestore._migrate.resume import ChangedError, Resume
+from imagestore._migrate.samples import Samples
 from imagestore._migrate.sources import printable
+from imagestore._migrate.steps import OneFile, Step, steps
 from imagestore._migrate.stored import StoredImages
 from imagestore._migrate.target import OvertakenError, Target, migration_of, record_of
-from imagestore._migrate.writer import MixedModesError, Writer
+from imagestore._migrate.writer import Writer
 from imagestore._progress import progress
+from imagestore._workers import Workers
 
-_SAMPLES_AT_ONCE = 2048
-_FEWEST_SAMPLES = 8
-
-
-class _ChangedError(Exception):
-    """A source that was taken in part no longer starts with the images that the store has."""
+Walk = Callable[[], Iterator[Source]]
 
 
 def migrate_files(
-    walk: Callable[[], Iterator[Source]], target: Target, options: Options, labels: Labels | None, shown: str
+    walk: Walk, target: Target, options: Options, labels: Labels | None, shown: str, workers: Workers | None
 ) -> Report:
+    if workers and not target.is_dry_run:
+        target.open_spool(workers)
+    decode = partial(steps_on, workers, target) if workers else steps
     try:
-        return _Run(target, options, labels, shown, is_resumable=True).files(walk)
+        return _Run(target, options, labels, shown, is_resumable=True).files(walk, decode)
     except OvertakenError:  # the store is ours alone by now, so this happens only once
-        return _Run(target, options, labels, shown, is_resumable=True).files(walk)
+        return _Run(target, options, labels, shown, is_resumable=True).files(walk, decode)
+    finally:
+        if workers:
+            workers.close()  # now, so that a commit which waits for them ends too
 
 
 def migrate_objects(
@@ -73,57 +81,50 @@ class _Run:
         self._names.append(IN_MEMORY)
         return self._finish()
 
-    def files(self, walk: Callable[[], Iterator[Source]]) -> Report:
+    def files(self, walk: Walk, decode: Callable[..., Iterator[Step]]) -> Report:
         with progress("Migrating", unit="B") as bar:
             if not bar.disable:
                 bar.total = sum(max(source.size, 0) for source in walk())
-            for folders, files in groupby(self._unsettled(walk(), bar), _folders_of_a_sample):
-                if folders is None:
-                    self._take_each(files, bar)
-                    continue
-                while some := list(islice(files, _SAMPLES_AT_ONCE)):
-                    while taken := self._take_samples(some, bar):
-                        some = some[taken:]
-                    self._take_each(some, bar)
+            self._take_all(self._unsettled(walk(), bar), decode, bar)
         return self._finish()
 
     def _unsettled(self, sources: Iterator[Source], bar: Any) -> Iterator[Known]:
         for known in self._record.match(sources):
             if self._labels is not None:
                 self._names.append(known.source.name)
-            if known.entry is None or not self._is_settled(known, known.entry):
-                yield known
-            else:
+            if known.entry and self._is_settled(known, known.entry):
                 bar.update(known.source.size)
+            elif known.entry and known.entry.images:
+                assert self._stored and self._target.store is not None
+                ids = self._stored.ids_of(known.position)
+                yield known._replace(resume=Resume(self._target.store, ids, known.entry.images, known.has_changed))
+            else:
+                yield known
 
-    def _take_each(self, files: Iterable[Known], bar: Any) -> None:
-        files, jobs = tee(files)
-        started = decode_ahead((known.source, self._options) for known in jobs)
-        for (source, start), known in zip(started, files, strict=True):
-            try:
-                self._take(known, start, bar)
-            except (SourceError, MissingExtraError, MixedModesError) as error:
-                self._skip_or_stop(error)
-            bar.update(max(source.size, 0))
+    def _take_all(self, files: Iterable[Known], decode: Callable[..., Iterator[Step]], bar: Any) -> None:
+        for step in decode(files, self._options):
+            if isinstance(step, OneFile):
+                try:
+                    self._take(*step, bar)
+                except (SourceError, MissingExtraError, MixedModesError) as error:
+                    self._skip_or_stop(error)
+                bar.update(max(step.known.source.size, 0))
+            elif not self._take_samples(*step, bar):  # then each file is refused under its own name
+                self._take_all(step.files, partial(decode, one_by_one=True), bar)
 
-    def _take_samples(self, files: list[Known], bar: Any) -> int:
-        """How many of the first files could be taken as one batch."""
+    def _take_samples(self, files: list[Known], samples: Samples, bar: Any) -> bool:
         sources = [known.source for known in files]
-        samples = decode_samples(sources, self._options) if len(sources) >= _FEWEST_SAMPLES else None
-        if samples is None or len(samples.batch) < _FEWEST_SAMPLES:
-            return 0
-        del sources[len(samples.batch) :]
         paths, names, _, sizes, times, _ = zip(*sources, strict=True)
         alike = map(repeat, (1, True, self._recorded_options, "", "", ""))
         entries: list[Row] = [*zip(names, map(printable, paths), sizes, times, samples.checksums, *alike, strict=False)]
         try:
             self._writer.take_samples(sources[0], samples.batch, entries)
         except (SourceError, MixedModesError):
-            return 0  # each file will be refused under its own name
+            return False
         self._report.sources += len(sources)
         self._report.notes.add(sources[0].name, samples.notes, len(sources))
         bar.update(sum(sizes))
-        return len(sources)
+        return True
 
     def _is_settled(self, known: Known, entry: Entry) -> bool:
         """Account for a source that needs no decoding."""
@@ -150,7 +151,7 @@ class _Run:
 
         def entry(taken: int, is_done: bool) -> Entry:
             if known.has_changed and not done and findings.label_files and not taken:
-                raise _ChangedError  # the images beside it keep the labels that it had
+                raise ChangedError  # the images beside it keep the labels that it had
             self._note_labels_used(source, findings.labels_from)
             for name in findings.label_files if is_done else ():
                 if (os.path.dirname(source.path), name) not in self._labels_used:
@@ -162,8 +163,8 @@ class _Run:
             )
 
         try:
-            self._writer.take(source, self._after(known, done, batches) if done else batches, entry)
-        except _ChangedError:
+            self._writer.take(source, batches, entry)
+        except ChangedError:
             self._report.changed.append(source.path)
             return
         self._report.sources += 1
@@ -172,24 +173,6 @@ class _Run:
 
     def _note_labels_used(self, source: Source, names: list[str]) -> None:
         self._labels_used.update((os.path.dirname(source.path), name) for name in names)
-
-    def _after(self, known: Known, done: int, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Pass over the images that an earlier run committed, checking that they are still the first."""
-        assert self._stored is not None
-        ids = self._stored.ids_of(known.position)
-        can_compare = len(ids) == done  # unless the user has deleted some
-        if known.has_changed and not can_compare:
-            raise _ChangedError
-        seen = 0
-        for batch in batches:
-            old = min(done - seen, len(batch))
-            if can_compare and self._stored.differing(ids[seen : seen + old], batch.images):
-                raise _ChangedError
-            seen += old
-            if seen == done:
-                yield from chain([batch.after(old)] if old < len(batch) else [], batches)
-                return
-        raise _ChangedError
 
     def _account(self, name: str, path: str, findings: Findings) -> None:
         self._report.notes.add(name, findings.notes)
@@ -223,10 +206,6 @@ class _Run:
             names = pa.array(self._names, pa.large_string())
             apply_labels(self._labels, names, target, self._writer.unwritten or [], report, self._before)
         return report
-
-
-def _folders_of_a_sample(known: Known) -> tuple[str, ...] | None:
-    return known.source.folders if known.entry is None and may_be_a_sample(known.source) else None
 
 
 def _lines(remarks: list[str]) -> str:

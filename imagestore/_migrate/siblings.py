@@ -2,56 +2,20 @@
 
 import io
 import posixpath
-from collections.abc import Iterable
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from imagestore._errors import SourceError
 from imagestore._migrate import columns, names
-from imagestore._migrate.containers import ImageFile, Place, documents
+from imagestore._migrate.containers import Place, documents
+from imagestore._migrate.labels.values import read_label_columns
 from imagestore._migrate.layouts import Table
-from imagestore._migrate.layouts.values import ARRAYS, described, plain
-from imagestore._migrate.model import Column, Findings, blaming
+from imagestore._migrate.layouts.values import ARRAYS
+from imagestore._migrate.model import Findings, blaming
 from imagestore._migrate.options import Options
 
 _CLASS_NAMES = {"label_names": "labels", "fine_label_names": "fine_labels", "coarse_label_names": "coarse_labels"}
-
-
-def read_label_columns(stream: BinaryIO, *, trust: bool) -> dict[str, Column]:
-    """The columns in any container: one list or array, or a dict or table of them."""
-    return label_columns(document.value for document in documents(stream, Place(Findings(), trust)))
-
-
-def label_columns(values: Iterable[object]) -> dict[str, Column]:
-    parts: dict[str, list[Column]] = {}
-    for value in values:
-        if isinstance(value, Exception):
-            raise value
-        for name, column in _as_columns(plain(value)).items():
-            parts.setdefault(name, []).append(columns.rows_of(column, slice(None)))
-    table = {name: columns.joined(chunks) for name, chunks in parts.items()}
-    if len({len(column) for column in table.values()}) != 1:
-        lengths = ", ".join(f"{name} has {len(column):,}" for name, column in table.items())
-        raise SourceError(f"is not one label a row: {lengths or 'it is empty'}.")
-    return table
-
-
-def _as_columns(value: Any) -> dict[str, Column]:
-    if isinstance(value, dict):
-        items = {columns.text_of(key): plain(item) for key, item in value.items()}
-        if all(map(_is_column, items.values())) and len(items) <= 256:
-            return items
-        return {"key": list(value), "label": list(items.values())}
-    if not _is_column(value):
-        raise SourceError(f"holds no labels, only {described(value)}.")
-    return {"label": value}
-
-
-def _is_column(value: Any) -> bool:
-    if isinstance(value, ARRAYS):
-        return value.ndim <= 2
-    return hasattr(value, "__len__") and not isinstance(value, str | bytes | dict | ImageFile)
 
 
 def is_one_hot(value: object) -> bool:
@@ -95,13 +59,30 @@ def add_labels(table: Table, place: Place, options: Options, *, whole_file: bool
         except SourceError:
             return  # not labels, then; as a source it gives its own account
         count = len(next(iter(labels.values())))
-        if count != len(table) or not whole_file:
+        path = posixpath.join(posixpath.dirname(place.member), name)
+        fits = count == len(table) and whole_file and path not in place.findings.labels_from
+        if not fits or (lined_up := _lined_up(labels, table)) is None:
             place.findings.leave_out(f"{name}, whose {count:,} labels do not line up with {len(table):,} images")
             return
-        for column, values in labels.items():
+        for column, values in lined_up.items():
             table.add(column, values)
-        place.findings.labels_from.append(posixpath.join(posixpath.dirname(place.member), name))
+        place.findings.labels_from.append(path)
         return
+
+
+def _lined_up(labels: dict[str, Any], table: Table) -> dict[str, Any] | None:
+    """The labels in the images' order; None if both have keys, and these differ."""
+    name = "id" if "id" in labels and table.keys is not None else "key"
+    if name not in labels:
+        return labels
+    keys = range(len(table)) if table.keys is None else table.keys
+    wanted, given = (columns.texts_of(values) for values in (keys, labels[name]))
+    if wanted != given:
+        row_of = {key: row for row, key in enumerate(given)}
+        if len(row_of) < len(given) or row_of.keys() != set(wanted):
+            return labels if table.keys is None else None
+        labels = {other: values.take([row_of[key] for key in wanted]) for other, values in labels.items()}
+    return {other: values for other, values in labels.items() if other != name}
 
 
 def _add_class_names(table: Table, place: Place) -> None:

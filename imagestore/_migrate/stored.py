@@ -14,18 +14,18 @@ from imagestore._store import ImageStore
 
 class StoredImages:
     def __init__(self, store: ImageStore, record: Record) -> None:
-        self._store, self._record = store, record
+        self.store, self._record = store, record
         self.was_edited = store._selection.snapshot.manifest.generation > 0
 
     @cached_property
     def _grouped(self) -> tuple[Array, Array]:
         """The store's ids ordered by source, and where each source's start."""
-        index = self._store.index
+        index = self.store.index
         if "source" not in index.column_names:
-            return self._store.ids[:0], np.zeros(len(self._record) + 1, np.intp)
+            return self.store.ids[:0], np.zeros(len(self._record) + 1, np.intp)
         owners = self._record.positions_of(index["source"].combine_chunks())
         order = np.argsort(owners, kind="stable")
-        return self._store.ids[order], owners[order].searchsorted(np.arange(len(self._record) + 1))
+        return self.store.ids[order], owners[order].searchsorted(np.arange(len(self._record) + 1))
 
     def ids_of(self, position: int) -> Array:
         """In the order in which the source gave the images."""
@@ -34,7 +34,7 @@ class StoredImages:
 
     def differing_columns(self, ids: Array, batch: Batch) -> list[str]:
         """The batch's columns, `key` among them, whose values the store does not have for these ids."""
-        index = self._store._selection.snapshot.index
+        index = self.store._selection.snapshot.index
         positions = index.find(pa.array(ids.tolist(), pa.large_string()) if index.has_string_ids else ids)
         found = []
         for name, column in {"key": batch.keys, **batch.columns}.items():
@@ -46,14 +46,15 @@ class StoredImages:
                     found.append(name)
         return found
 
-    def differing(self, ids: Array, images: Array | list[Array]) -> list[int | str]:
-        """Those ids whose pixels are not bit for bit these images'."""
-        found = []
-        step = max(1, STREAMED_BYTES // images[0].nbytes)
-        for start in range(0, len(ids), step):
-            some = ids[start : start + step]
-            for id_, stored, image in zip(some.tolist(), self._store.read(some), images[start:], strict=False):
-                is_alike = stored.shape == image.shape and stored.dtype == image.dtype.newbyteorder("=")
-                if not is_alike or stored.tobytes() != image.astype(stored.dtype, copy=False).tobytes():
-                    found.append(id_)
-        return found
+
+def differing_ids(store: ImageStore, ids: Array, images: Array | list[Array]) -> list[int | str]:
+    """Those ids whose pixels are not bit for bit these images'."""
+    found = []
+    step = max(1, STREAMED_BYTES // images[0].nbytes)
+    for start in range(0, len(ids), step):
+        some = ids[start : start + step]
+        for id_, stored, image in zip(some.tolist(), store.read(some), images[start:], strict=False):
+            is_alike = stored.shape == image.shape and stored.dtype == image.dtype.newbyteorder("=")
+            if not is_alike or stored.tobytes() != image.astype(stored.dtype, copy=False).tobytes():
+                found.append(id_)
+    return found

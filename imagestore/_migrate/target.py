@@ -13,7 +13,9 @@ from imagestore._manifest import MANIFEST, FieldEntry
 from imagestore._migrate.options import height_and_width, spelled
 from imagestore._migrate.record import Record
 from imagestore._store import ImageStore
+from imagestore._workers import Workers
 from imagestore._write.fields import new_entry
+from imagestore._write.spool import Spool
 from imagestore._write.tidy import is_unused
 from imagestore._write.writer import backend_for
 
@@ -48,6 +50,7 @@ class Target:
     def __init__(self, path: Path, *, backend: str | None, tile: Any, compression: Any, is_dry_run: bool) -> None:
         self.path, self.is_dry_run = path, is_dry_run
         self.store: ImageStore | None = None
+        self.spool: Spool | None = None
         self._asked = {"backend": backend, "tile": height_and_width("--tile", tile), "compression": compression}
         self.held = contextlib.ExitStack()  # until the run ends
         if (path / MANIFEST).is_file():
@@ -77,6 +80,12 @@ class Target:
             return self.field.tile
         is_large = mean_pixels >= _TILED_FROM and self._backend == "zarr"
         return self._asked["tile"] or (_TILE if is_large else None)
+
+    def open_spool(self, workers: Workers) -> None:
+        """Give workers a place in the store's folder, which is removed again if no store comes of it."""
+        if not self.path.exists():
+            self.held.callback(_files.remove_folder, self.path)
+        self.spool = self.held.enter_context(contextlib.closing(Spool(self.path, workers)))
 
     def opened(self, mean_pixels: float, *, uses_record: bool) -> ImageStore:
         if self.store is None:

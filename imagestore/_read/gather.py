@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from imagestore import _memory, _native
-from imagestore._arrays import Bytes, Ints, PerItem, pick, spread, stretches, windows
+from imagestore._arrays import Bytes, Ints, PerItem, pick, runs, spread, stretches, windows
 
 _WORK_A_THREAD = 640 << 10  # in bytes; for less, starting a thread costs more than it saves
 _MOST_THREADS = 8  # by then memory is the limit
@@ -79,9 +79,7 @@ def gather_with_numpy(out: Bytes, sources: Sequence[Any], copies: Copies) -> Non
 
 def _groups(values: Ints) -> list[tuple[int, Ints]]:
     order = np.argsort(values.astype(np.min_scalar_type(values.max())), kind="stable")
-    ordered = values[order]
-    edges = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
-    return [(int(values[which[0]]), which) for which in np.split(order, edges)]
+    return [(int(values[order[run.start]]), order[run]) for run in runs(values[order])]
 
 
 def _rectangles(data: Bytes, stride: int, rows: int, width: int) -> Any:

@@ -5,10 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imagestore._arrays import Ints
-from imagestore._manifest import LARGEST_FILE
 from imagestore._read.gather import Copies
-
-_FILE_APART = 2 * LARGEST_FILE  # puts all files on one line, too far apart for their ranges to join
 
 
 class Ranges(NamedTuple):
@@ -28,13 +25,15 @@ def without_long_gaps(copies: Copies, gap: int) -> Copies:
 
 def coalesce(copies: Copies, gap: int) -> Ranges:
     """The ranges that cover the copies, joined where at most `gap` bytes lie between."""
-    starts = copies.source * _FILE_APART + copies.offset
+    spans = copies.spans()
+    apart = int((copies.offset + spans).max()) + gap + 1  # puts all files on one line, where their ranges cannot join
+    starts = copies.source * apart + copies.offset
     order = np.argsort(starts)
     starts = starts[order]
-    ends = np.maximum.accumulate(starts + copies.spans()[order])
+    ends = np.maximum.accumulate(starts + spans[order])
     opens = np.concatenate([[True], starts[1:] > ends[:-1] + gap])
     firsts = np.flatnonzero(opens)
     of_copy = np.empty(len(order), np.int64)
     of_copy[order] = np.cumsum(opens) - 1
-    source, offset = np.divmod(starts[firsts], _FILE_APART)
+    source, offset = np.divmod(starts[firsts], apart)
     return Ranges(source, offset, np.maximum.reduceat(ends, firsts) - starts[firsts], of_copy)

@@ -11,6 +11,7 @@ from imagestore._errors import DamagedStoreError
 from imagestore._folder import Folder
 from imagestore._layout import Layout
 from imagestore._manifest import Segment
+from imagestore._native import search
 from imagestore._read import padding
 from imagestore._read.gather import Copies
 from imagestore._read.plain import PlainSegments
@@ -113,7 +114,7 @@ class FieldReader:
 
     def _locate(self, cells: Ints) -> tuple[Ints, Ints]:
         """The segment of each cell, and its number there."""
-        segment = self._first_cells[1:].searchsorted(cells, "right")
+        segment = search(self._first_cells[1:], cells + 1)
         number = cells - self._first_cells[segment]
         if not all_below(number, self._cell_counts[segment]):
             raise IndexError("the index points outside the files")

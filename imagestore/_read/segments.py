@@ -1,5 +1,7 @@
 """Running copies from a field's segment files, which are checked before their first use."""
 
+from typing import Any
+
 import numpy as np
 
 from imagestore import _memory
@@ -26,7 +28,7 @@ class _Maps:
     def __init__(self, count: int) -> None:
         self.views: list[Bytes | None] = [None] * count
         self.addresses = np.zeros(count, np.int64)
-        self.missing = count
+        self.numbers: set[int] = set()
 
 
 class MappedSegments:
@@ -44,15 +46,18 @@ class MappedSegments:
     def inherit(self, older: "MappedSegments") -> None:
         """Keep what an older snapshot mapped, since each page of a new mapping has to be faulted in again."""
         self.prefetcher = older.prefetcher
-        for number, (view, old, new) in enumerate(zip(older._maps.views, older.segments, self.segments, strict=False)):
-            if view is not None and old.stamp == new.stamp and len(view.base) >= new.size:  # type: ignore[arg-type]
-                self._keep(self._maps, number, view.base)  # type: ignore[arg-type]
+        views = zip(older.segments, older._maps.views, strict=True)
+        files = {(old.name, old.stamp): view.base for old, view in views if view is not None}
+        for number, segment in enumerate(self.segments):
+            file: Any = files.get((segment.name, segment.stamp), ())
+            if len(file) >= segment.size:
+                self._keep(self._maps, number, file)
 
     def _keep(self, maps: _Maps, number: int, file: Bytes) -> Bytes:
         view = file[: self.segments[number].end]
         maps.views[number] = view
         maps.addresses[number] = view.ctypes.data
-        maps.missing = int(np.count_nonzero(maps.addresses == 0))
+        maps.numbers.add(number)
         return view
 
     def _map(self, maps: _Maps, number: int) -> Bytes:
@@ -67,7 +72,7 @@ class MappedSegments:
         return self._keep(maps, number, file)
 
     def _with_room(self) -> _Maps:
-        if len(self.segments) - self._maps.missing > MOST_MAPPED:
+        if len(self._maps.numbers) > MOST_MAPPED:
             self.release()
         return self._maps
 
@@ -90,7 +95,7 @@ class MappedSegments:
 
     def _gather(self, out: Bytes, copies: Copies) -> None:
         maps = self._with_room()
-        if maps.missing:
+        if len(maps.numbers) < len(self.segments):
             source: Ints = copies.source
             for number in np.unique(source[maps.addresses[source] == 0]):
                 self._map(maps, number)

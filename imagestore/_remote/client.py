@@ -64,9 +64,6 @@ class Client:
         self._transports: dict[int, Transport] = {}
         weakref.finalize(self, _close, self._transports)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self.url, self.options)
-
     def get(self, requests: Sequence[tuple[str, Span | None]]) -> list[Reply]:
         """The reply to each request for a span of a file. The first to fail for good ends the others."""
         return _wait_for(self._get_all(requests))

@@ -55,8 +55,8 @@ def explained(error: Exception, where: str) -> ImageStoreError:
     status, classes = _status(error), {kind.__name__ for kind in type(error).__mro__}
     if isinstance(error, ImportError):
         return MissingExtraError(
-            f"{where} needs a package that is not installed. For S3 and HTTP, pip install 'imagestore[remote]'; "
-            "for other storage, also fsspec's package for it, such as gcsfs or adlfs."
+            f'{where} needs a package that is not installed. For S3 and HTTP, run pip install ".[remote]" in '
+            "imagestore's clone; for other storage, also install fsspec's package for it, such as gcsfs or adlfs."
         )
     if status == 404 or isinstance(error, FileNotFoundError):
         return MissingFileError(f"{where} is missing. Check the URL and the bucket, or upload the store again, whole.")

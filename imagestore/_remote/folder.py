@@ -38,7 +38,7 @@ class RemoteFolder:
     """A `Folder` that lists nothing, and asks only for ranges of segments.
 
     A segment's stamp is read along with its first pixels. From then on, each reply's ETag shows that it is the
-    same object, at no cost. If the server gives no strong ETag, the stamp is read with every batch.
+    same object, at no cost. If the server gives no strong ETag, the stamp is read again after every batch.
     """
 
     mapped = False
@@ -112,12 +112,13 @@ class RemoteFolder:
         """The replies, or None if they must be asked for again because the store has grown."""
         known = {name: self._versions.get(segment.stamp) for name, segment, _ in requests}
         stamped = {request.name for request in requests if _holds_stamp(request)}
-        unproven = {name: s for name, s, _ in requests if name not in stamped and not _proves(known[name])}
-        requests = [*requests, *(_Wanted(name, segment, _stamp_span(segment)) for name, segment in unproven.items())]
-        replies = self.client.get([(name, span) for name, _, span in requests])
+        unmet = {name: s for name, s, _ in requests if name not in stamped and not _has_been_seen(known[name])}
+        answered = self._get([*requests, *_stamps(unmet)])
+        # Without an ETag, only a stamp that is read after the pixels shows that they were not a newer object's.
+        unproven = {name: segment for (name, segment, _), reply in answered if not _has_strong_etag(reply)}
 
         seen: dict[str, tuple[Segment, set[Reply]]] = {}
-        for request, reply in zip(requests, replies, strict=True):
+        for request, reply in (*answered, *self._get(_stamps(unproven))):
             name, segment, span = request
             if _holds_stamp(request):
                 stamp = reply.data[slice(*(edge - span[0] for edge in _stamp_span(segment)))]
@@ -129,7 +130,11 @@ class RemoteFolder:
                 self._versions[segment.stamp] = _Version(_UNSEEN, self._grown_to(name, segment, version.end))
                 return None
             self._versions[segment.stamp] = _Version(identities.pop(), version.end)
-        return replies
+        return [reply for _, reply in answered[: len(requests)]]
+
+    def _get(self, requests: list[_Wanted]) -> list[tuple[_Wanted, Reply]]:
+        replies = self.client.get([(name, span) for name, _, span in requests]) if requests else []
+        return list(zip(requests, replies, strict=True))
 
     def _grown_to(self, name: str, segment: Segment, end: int) -> int:
         """Where an object that has changed now ends. Only an append to the store is a good reason for a change."""
@@ -146,10 +151,17 @@ class RemoteFolder:
 _UNSEEN = Reply(b"unseen")
 
 
-def _proves(version: _Version | None) -> bool:
+def _has_been_seen(version: _Version | None) -> bool:
+    return version is not None and version.identity is not _UNSEEN
+
+
+def _has_strong_etag(reply: Reply) -> bool:
     """Whether an equal identity proves an equal object. A time has whole seconds, and a weak ETag promises less."""
-    etag = version.identity.etag if version else None
-    return bool(etag and not etag.startswith("W/"))
+    return bool(reply.etag and not reply.etag.startswith("W/"))
+
+
+def _stamps(files: Mapping[str, Segment]) -> list[_Wanted]:
+    return [_Wanted(name, segment, _stamp_span(segment)) for name, segment in files.items()]
 
 
 def _stamp_span(segment: Segment) -> Span:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import tempfile
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -46,7 +46,7 @@ def upload(
             with contextlib.suppress(ImageStoreError):
                 job.take_back()
             raise
-    job.finish()
+    job.remove(CLAIM)
 
 
 class _Upload:
@@ -56,6 +56,7 @@ class _Upload:
         self.dest, self.call = dest, dest.client.call
         self.old: set[str] = set(self.call("find", "", detail=True))
         self.sent: list[str] = []
+        self._replaced: set[str] = set()  # the old store's files; other people's are never among them
         self._claimed = self._old_store_broken = False
         manifest = dest.read(MANIFEST) if MANIFEST in self.old else b""
         self._old_folders: set[str] | None = None  # unknown for a damaged store, or a killed upload
@@ -81,26 +82,32 @@ class _Upload:
         """Send a committed store's files. Metadata follows what it lists, for stock libraries too."""
         files = [path for path in root.rglob("*") if path.is_file() and path.name not in _LOCKS]
         sizes = {path.relative_to(root).as_posix(): path.stat().st_size for path in files}
-        self._check_room_for(set(map(_folder_of, sizes)))
+        self._check_room_for(map(_folder_of, sizes))
         with progress("Uploading", sum(sizes.values()), "B") as bar:
-            for name in sorted(sizes, key=lambda name: (name == MANIFEST, "/" not in name, name.endswith(".json"))):
+            for name in sorted(sizes, key=_sending_order):
                 self._send(root, name)
                 bar.update(sizes[name])
 
-    def _check_room_for(self, folders: Container[str]) -> None:
+    def _check_room_for(self, fields: Iterable[str]) -> None:
         """Before anything is sent: a new field must not take the place of an array put beside the old store's."""
-        if self._old_folders and not self.sent:
+        if not self.sent:
+            new_folders = {"", INDEX_FOLDER, *fields}
+            old_folders = self._old_folders or new_folders
             for name in self.old:
-                if _folder_of(name) in folders and _folder_of(name) not in self._old_folders:
+                if _folder_of(name) in new_folders and _folder_of(name) not in old_folders:
                     raise PathExistsError(f"{self.dest.where(name)} is not the store's, and is in the way. Move it.")
+            self._replaced = {name for name in self.old if _folder_of(name) in old_folders and _is_ours(name)}
 
     def _send(self, root: Path, name: str) -> None:
         if not self._claimed:
             self._claim()
-        if name in self.old and MANIFEST in self.old:  # Zarr's names are fixed, so two stores cannot lie side by side
+        # Zarr's names are fixed, so two stores cannot lie side by side.
+        if self._replaced and (name in self._replaced or name == MANIFEST):
             self._old_store_broken = True
-            self._remove(MANIFEST)
-            self.old.remove(MANIFEST)
+            # Metadata goes before what it lists, or a stock library would show the new pixels or zeros as the old.
+            for old in sorted(self._replaced, key=_sending_order, reverse=True):
+                self.remove(old)
+            self._replaced = set()
         self.sent.append(name)
         self.call("put_file", name, local=str(root / name))
 
@@ -116,25 +123,21 @@ class _Upload:
         if MANIFEST not in self.old and self.call("exists", MANIFEST):
             raise PathExistsError(f"Another upload has just put a store at {self.dest.where()}. Choose a new URL.")
 
-    def _remove(self, name: str) -> None:
+    def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.call("rm_file", name)
 
     def take_back(self) -> None:
         """Delete what was sent, so that the same call can be made again."""
         for name in reversed(self.sent):
-            self._remove(name)
+            self.remove(name)
         # The claim is what marks the remains of an earlier store or upload as ours to replace.
         if self._claimed and not self._old_store_broken and CLAIM not in self.old:
-            self._remove(CLAIM)
+            self.remove(CLAIM)
 
-    def finish(self) -> None:
-        """Delete the files of the store that was replaced. Other people's files are never among them."""
-        folders = self._old_folders or set(map(_folder_of, self.sent))
-        for name in sorted(self.old.difference(self.sent)):
-            if _folder_of(name) in folders and _is_ours(name):
-                self._remove(name)
-        self._remove(CLAIM)
+
+def _sending_order(name: str) -> tuple[bool, ...]:
+    return name == MANIFEST, "/" not in name, name.endswith(".json")
 
 
 def _folder_of(name: str) -> str:
@@ -144,6 +147,6 @@ def _folder_of(name: str) -> str:
 def _is_ours(name: str) -> bool:
     folder, _, file = name.rpartition("/")
     if not folder:
-        return file in (zarr.METADATA, hdf5.JOINED, *_LOCKS)
+        return file in (MANIFEST, zarr.METADATA, hdf5.JOINED, *_LOCKS)
     pattern = INDEX_NAME if folder == INDEX_FOLDER else f"{SEGMENT_NAME}|{re.escape(zarr.METADATA)}"
     return bool(re.fullmatch(pattern, file))

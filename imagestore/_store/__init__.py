@@ -21,6 +21,7 @@ from imagestore._store.training import Training
 from imagestore._store.writing import Writing
 from imagestore._tracebacks import releasing_methods
 from imagestore._write import writer
+from imagestore._write.lock import TIMEOUT
 
 __all__ = ["ImageStore", "local_path"]
 
@@ -73,7 +74,7 @@ class ImageStore(Reading, Writing, Looking, Training, Curating):
         dataset: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         mmap: bool = True,
-        timeout: float = writer.TIMEOUT,
+        timeout: float = TIMEOUT,
     ) -> Self:
         """Open a store at its latest commit; mode "a" also writes.
 

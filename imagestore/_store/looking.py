@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from imagestore import _checks
 from imagestore._errors import BadValueError, MissingExtraError
 from imagestore._region import AnyRegion
 from imagestore._store.handle import Handle
-from imagestore._view.style import Style, checked_int
+from imagestore._view.style import Style
 
 if TYPE_CHECKING:
     from imagestore._view.explorer import Explorer
@@ -31,11 +32,11 @@ class Looking(Handle):
             store.sample(32, seed=0).show()
         """
         selection = self._selection
-        if checked_int("n", n, 0, 2**63 - 1) > len(selection):
+        if _checks.whole("n", n, 0, 2**63 - 1) > len(selection):
             raise BadValueError(
                 f"Cannot sample {n:,} images from {selection.where}: ask for {len(selection):,} or fewer."
             )
-        random = np.random.default_rng(None if seed is None else checked_int("seed", seed, 0, 2**64 - 1))
+        random = np.random.default_rng(None if seed is None else _checks.whole("seed", seed, 0, 2**64 - 1))
         return self._view(selection.of_rows(selection.at(random.choice(len(selection), n, replace=False))))
 
     def show(
@@ -92,9 +93,10 @@ class Looking(Handle):
             from imagestore._view.explorer import Explorer
         except ModuleNotFoundError as error:
             raise MissingExtraError(
-                f"explore() needs the notebook extra, and {error.name} is missing. Run `pip install anywidget`, "
-                "restart Jupyter and reload the page. show() needs no extra."
+                f"explore() needs the notebook extra, and {error.name} is missing. "
+                'Run pip install ".[notebook]" in the clone, restart Jupyter and reload the page. '
+                "show() needs no extra."
             ) from error
         selection = self._selection
         style = Style.checked(selection, size=size, caption=caption, mask=mask, channels=channels, contrast=contrast)
-        return Explorer(lambda: self._selection, style, region, checked_int("page_size", page_size, 1, 500))
+        return Explorer(lambda: self._selection, style, region, _checks.whole("page_size", page_size, 1, 500))

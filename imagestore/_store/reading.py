@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from imagestore._arrays import Array, Ints
+from imagestore._dask import Crops, lazy_array
 from imagestore._errors import BadTypeError, ImageStoreError
 from imagestore._index.ids import check_unique, is_single, parse_ids
 from imagestore._index.table import MISSING
@@ -167,6 +168,16 @@ class Reading(Handle):
             masks = store.field("mask").crop(ids, region)
         """
         return self._view(self._selection.of_field(name))
+
+    def to_dask(self, region: AnyRegion | None = None) -> Any:
+        """The images, or a region of each, as a lazy Dask array in the order of `ids`. It keeps this snapshot.
+
+        Example:
+            mean = store.to_dask(np.s_[:50, :50]).mean(axis=0).compute()
+        """
+        crops = Crops(self._selection, region)
+        self._views[id(crops)] = crops
+        return lazy_array(crops)
 
     def verify(self) -> None:
         """Read every image and index file, and raise `DamagedStoreError` if any has changed.

@@ -5,8 +5,8 @@ from typing import Literal, TypeAlias, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from imagestore import _checks
 from imagestore._errors import BadValueError
-from imagestore._feed import checks
 from imagestore._feed.crops import Crop
 from imagestore._feed.feed import Feed
 from imagestore._feed.schedule import Schedule
@@ -42,7 +42,7 @@ class Training(Handle):
         dtype: ByField[DTypeLike] = None,
         normalize: ByField[tuple[ArrayLike, ArrayLike]] = None,
     ) -> Feed:
-        """An epoch of batches, read on a background thread: dicts of "image", "id", `fields` and `columns`.
+        """An epoch of batches, read in the background: dicts of "image", "id", `fields` and `columns`.
 
         `crop` is a region, `RandomCrop`, `CenterCrop`, `RandomResizedCrop` or `GridCrop`. `flip` mirrors half of
         the samples. All fields get the same box and flip, which `coordinates` adds to the batch. Order, boxes and
@@ -56,8 +56,8 @@ class Training(Handle):
             for batch in store.batches(64, RandomCrop(50, 50), shuffle=True, epoch=epoch, columns=["label"]):
                 train(batch["image"], batch["label"])
         """
-        shuffle, block = checks.switch("shuffle", shuffle), checks.whole("shuffle_block", shuffle_block, 1)
-        rank, world_size = checks.whole("rank", rank, 0), checks.whole("world_size", world_size, 1)
+        shuffle, block = _checks.switch("shuffle", shuffle), _checks.whole("shuffle_block", shuffle_block, 1)
+        rank, world_size = _checks.whole("rank", rank, 0), _checks.whole("world_size", world_size, 1)
         if block > 1 and not shuffle:
             raise BadValueError(f"shuffle_block={block} only says how to shuffle. Add shuffle=True.")
         if rank >= world_size:
@@ -76,12 +76,12 @@ class Training(Handle):
         )
         schedule = Schedule(
             samples=source.numbering.count,
-            batch_size=checks.whole("batch_size", batch_size, 1),
-            drop_last=checks.switch("drop_last", drop_last),
+            batch_size=_checks.whole("batch_size", batch_size, 1),
+            drop_last=_checks.switch("drop_last", drop_last),
             shuffle_block=block if shuffle else 0,
             rank=rank,
             world_size=world_size,
         )
-        feed = Feed(source, schedule, checks.whole("seed", seed), checks.whole("epoch", epoch, 0))
+        feed = Feed(source, schedule, _checks.whole("seed", seed), _checks.whole("epoch", epoch, 0))
         self._views[id(feed)] = feed
         return feed

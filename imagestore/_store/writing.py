@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from imagestore._arrays import Array
 from imagestore._errors import ReadOnlyError
+from imagestore._folder import LocalFolder
 from imagestore._index import arrow
 from imagestore._index.ids import to_arrow
 from imagestore._selection import Selection
@@ -22,8 +23,13 @@ class Writing(Handle):
     def _transaction(self) -> contextlib.AbstractContextManager[Transaction]:
         snapshot = self._selection.snapshot
         if not self._writer:
-            what = "Views are read-only. Write to the store itself" if self._is_view else "It is open read-only"
-            raise ReadOnlyError(f"Cannot write to {self._where}. {what}: use ImageStore.open(path, 'a').")
+            if self._is_view:
+                fix = "Views are read-only. Write to the store itself: use ImageStore.open(path, 'a')"
+            elif isinstance(snapshot.folder, LocalFolder):
+                fix = "It is open read-only: use ImageStore.open(path, 'a')"
+            else:
+                fix = "It is read-only. For a store that you can write to, use store.copy('photos.zarr')"
+            raise ReadOnlyError(f"Cannot write to {self._where}. {fix}.")
         return self._writer.transaction(snapshot.manifest.uuid, list(snapshot.index.parts), self._committed)
 
     def _committed(self, commit: Commit) -> None:
@@ -44,7 +50,7 @@ class Writing(Handle):
     ) -> Array:
         """Add a batch, all or nothing, and return its ids. It is on disk for good when this returns.
 
-        `images` is an array, a CPU tensor, a sequence of arrays or PIL images, or an {id: image} mapping.
+        `images` is a NumPy or Dask array, a CPU tensor, a sequence of arrays or PIL images, or an {id: image} mapping.
         `ids` are all ints or all strings; left out, they count up. `columns` has a value per image, or one
         for all; a column that a batch leaves out is missing there. `fields` has further images per row.
         `layout` names one image's axes where they are ambiguous, and "CHW" is converted.

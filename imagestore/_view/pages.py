@@ -10,11 +10,12 @@ import numpy as np
 from PIL import Image
 
 from imagestore._arrays import Ints
+from imagestore._describe import counted
 from imagestore._region import AnyRegion, Region
 from imagestore._selection import Selection
 from imagestore._view import query
 from imagestore._view.style import Style
-from imagestore._view.text import images, printable, shape_text, texts
+from imagestore._view.text import kind_text, printable, texts
 from imagestore._view.thumbnails import Frame, cell_for, data_url, fitted, frames, pictures
 
 _ENLARGED = (1400, 1000)
@@ -40,8 +41,8 @@ def page(whole: Selection, shown: Selection, settings: Settings) -> dict[str, An
     style, first = settings.style, settings.page * settings.page_size
     field = shown.snapshot.manifest.fields[shown.field]
     facts = {
-        "title": images(len(whole)) if len(shown) == len(whole) else f"{len(shown):,} of {images(len(whole))}",
-        "kind": f"{shape_text(field.shape)} {field.dtype}" if field.shape and field.dtype else "",
+        "title": counted(len(whole)) if len(shown) == len(whole) else f"{len(shown):,} of {counted(len(whole))}",
+        "kind": kind_text(field.shape, field.dtype),
         "columns": [
             {"name": column.name, "tests": query.tests_for(column.type), "sortable": query.is_sortable(column.type)}
             for column in whole.index.schema
@@ -76,10 +77,10 @@ def enlarged(shown: Selection, ordinal: int, settings: Settings) -> dict[str, An
     (frame,) = frames(shown, positions, settings.region)
     (picture,), keys = pictures(shown, [frame], settings.style, _ENLARGED, tolerant=True)
     (row,) = _rows(shown, positions, shown.index.schema.names[1:])
-    shape = shape_text((frame.height, frame.width, *shown.reader.layout.channels))
+    layout = shown.reader.layout
     return _card(frame, picture, row, _ENLARGED) | {
         "ordinal": ordinal,
-        "kind": f"{shape} {shown.reader.layout.dtype.name}",
+        "kind": kind_text((frame.height, frame.width, *layout.channels), layout.dtype.name),
         "legend": [list(key) for key in keys],
     }
 

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from imagestore import _checks
 from imagestore._arrays import Array, Ints, divide_up
-from imagestore._errors import BadValueError
+from imagestore._describe import counted
+from imagestore._errors import BadValueError, DiskError
 from imagestore._region import AnyRegion, box_count, part_of
 from imagestore._selection import Selection
 from imagestore._view import lettering
-from imagestore._view.style import Style, checked_int
-from imagestore._view.text import images, texts
+from imagestore._view.style import Style
+from imagestore._view.text import texts
 from imagestore._view.thumbnails import Frame, cell_for, fitted, frames, pictures
 from imagestore._view.tones import Key
 
@@ -43,7 +45,12 @@ class ContactSheet:
         """
         if Path(path).suffix.lower() != ".png":
             raise BadValueError(f"A sheet is saved as PNG, so {os.fspath(path)!r} must end in .png.")
-        Path(path).expanduser().write_bytes(self._repr_png_())
+        try:
+            Path(path).expanduser().write_bytes(self._repr_png_())
+        except OSError as error:
+            raise DiskError(
+                f"Cannot write {path}: {error.strerror}. Check that its folder exists, and the disk."
+            ) from error
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()
@@ -54,7 +61,7 @@ class ContactSheet:
         return np.array(self._picture, dtype)
 
     def __repr__(self) -> str:
-        return f"<ContactSheet of {images(self._count)}; display it in a notebook, or .save('sheet.png')>"
+        return f"<ContactSheet of {counted(self._count)}; display it in a notebook, or .save('sheet.png')>"
 
 
 def contact_sheet(
@@ -63,13 +70,13 @@ def contact_sheet(
     """See `ImageStore.show`."""
     if crop and region is None:
         raise BadValueError("There is no region to crop. Give one, as in show(ids, np.s_[:50, :50], crop=True).")
-    per_row = None if per_row is None else checked_int("per_row", per_row, 1, 256)
+    per_row = None if per_row is None else _checks.whole("per_row", per_row, 1, 256)
     positions, region, title = _chosen(selection, ids, region)
     if not len(positions):
         return ContactSheet(_blank(_NARROWEST, 0, [Key(title)]), 0)
     if len(positions) * (style.size + _GAP) * (style.size + _GAP + _LINE) > _MOST_PIXELS:
         raise BadValueError(
-            f"{images(len(positions))} of size {style.size} do not fit on one sheet. Show fewer, give a smaller "
+            f"{counted(len(positions))} of size {style.size} do not fit on one sheet. Show fewer, give a smaller "
             "size, or page through them with store.explore()."
         )
     shown = frames(selection, positions, region, crop)
@@ -104,7 +111,7 @@ def _chosen(selection: Selection, ids: Any, region: AnyRegion | None) -> tuple[I
         count = len(positions)
     if boxes not in (None, count):
         raise BadValueError(f"The region has {boxes} boxes for {count} ids. Give one for each, or plain ints for all.")
-    title = images(count) if len(positions) == count else f"first {len(positions)} of {images(count)}"
+    title = counted(count) if len(positions) == count else f"first {len(positions)} of {counted(count)}"
     return positions, None if region is None else part_of(region, slice(len(positions))), title
 
 

@@ -4,10 +4,10 @@ from html import escape
 
 import numpy as np
 
-from imagestore._describe import describe, human_bytes
+from imagestore._describe import counted, describe, human_bytes
 from imagestore._selection import Selection
 from imagestore._view.style import Style
-from imagestore._view.text import images, printable, shape_text, texts
+from imagestore._view.text import kind_text, printable, texts
 from imagestore._view.thumbnails import cell_for, data_url, fitted, frames, pictures
 from imagestore._view.tones import Key
 
@@ -49,10 +49,7 @@ def closed_summary(where: str) -> str:
 def summary(selection: Selection) -> str:
     """The HTML of a store or a view. What cannot be read is explained in its place."""
     facts = describe(selection)
-    kinds = {
-        name: f"{shape_text(field['shape'])} {field['dtype']}" if field["shape"] and field["dtype"] else ""
-        for name, field in facts["fields"].items()
-    }
+    kinds = {name: kind_text(field["shape"], field["dtype"]) for name, field in facts["fields"].items()}
     size = human_bytes(facts["bytes"])
     size = f"{size} on disk" if selection.positions is None else f"a view of {len(selection.index):,} ({size})"
     try:
@@ -60,7 +57,7 @@ def summary(selection: Selection) -> str:
     except Exception as error:  # a repr that raised would hide the facts as well
         strip = _tag("div", "margin-top:8px;color:#e5484d", escape(f"No thumbnails: {printable(str(error))}"))
     return _card(
-        _heading(images(facts["count"]), *filter(None, [kinds[selection.field], size])),
+        _heading(counted(facts["count"]), *filter(None, [kinds[selection.field], size])),
         strip,
         _chips("Columns", facts["columns"]),
         _chips("Fields", kinds, selection.field) if len(kinds) > 1 else "",

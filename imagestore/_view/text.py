@@ -32,12 +32,9 @@ def _text(value: object) -> str:
     return str(value[:_LONGEST] if isinstance(value, bytes) else value)
 
 
-def images(count: int) -> str:
-    """A count, as in '2,000 images'."""
-    return f"{count:,} image{'s' * (count != 1)}"
-
-
-def shape_text(shape: tuple[int | None, ...]) -> str:
-    """An image's shape, as people write it."""
+def kind_text(shape: tuple[int | None, ...] | None, dtype: str | None) -> str:
+    """An image's shape and dtype as people write them, once both are known."""
+    if not (shape and dtype):
+        return ""
     sides = ["any size", *shape[2:]] if shape[0] is None else shape
-    return " \N{MULTIPLICATION SIGN} ".join(map(str, sides))
+    return " \N{MULTIPLICATION SIGN} ".join(map(str, sides)) + f" {dtype}"

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from imagestore import _memory
 from imagestore._arrays import Array, Ints, as_numpy
 from imagestore._errors import BadTypeError, BadValueError
 from imagestore._layout import LONGEST_SIDE, dtype_name
+from imagestore._write.encode import Coding, Encoded, encode
 
 Shape = tuple[int | None, ...]
 
@@ -36,11 +38,40 @@ def _to_array(image: Any) -> Array:
         raise BadTypeError(f"Cannot take this {type(image).__name__} as a NumPy array: {error}") from None
 
 
+def is_lazy(images: Any) -> bool:
+    """Whether this is a Dask array, or something such as a DataArray around one."""
+    return hasattr(images, "chunks") and hasattr(images, "__dask_graph__") and images.__dask_graph__() is not None
+
+
+def dask_array(images: Any) -> Any:
+    """What `is_lazy`, as a Dask array of known shape."""
+    import dask.array
+
+    if np.isnan(images.shape).any():
+        raise BadValueError(f"The Dask array has the shape {images.shape}. Call its compute_chunk_sizes() first.")
+    return dask.array.asanyarray(images)
+
+
 def fits(shape: tuple[int, ...], wanted: Shape | None) -> bool:
     """Whether an image of this shape belongs in a field of the `wanted` one."""
     if wanted is None or len(shape) != len(wanted):
         return False
     return all(side is None or side == given for given, side in zip(shape, wanted, strict=True))
+
+
+class Appendable(Protocol):
+    """Checked images, wherever their pixels are."""
+
+    shapes: list[tuple[int, ...]]  # each that occurs
+    dtypes: list[str]  # the one, unless there are no images
+
+    def __len__(self) -> int: ...
+
+    def sizes(self) -> Ints:
+        """The height and width of each image."""
+
+    def encoded(self, coding: Coding) -> Iterator[Encoded]:
+        """The images in order."""
 
 
 class Batch:
@@ -56,7 +87,8 @@ class Batch:
         self.images = _stack_or_list(images, layout if count is None else "HW", wanted)
         if count is not None and len(self):
             layout = "HW" if self.images[0].ndim == 2 else None if layout == "HW" else layout
-        if isinstance(self.images, np.ndarray):
+        stacked = not isinstance(self.images, list)
+        if stacked:
             shapes, dtypes = [self.images.shape[1:]] * bool(len(self)), {self.images.dtype}
         else:
             shapes = list(dict.fromkeys(image.shape for image in self.images))
@@ -64,7 +96,6 @@ class Batch:
         for shape in shapes:
             _check_axes(shape, layout, wanted)
         if layout == "CHW" and shapes:
-            stacked = isinstance(self.images, np.ndarray)
             self.images = np.moveaxis(self.images, 1, 3) if stacked else [np.moveaxis(i, 0, 2) for i in self.images]
             shapes = [(*shape[1:], shape[0]) for shape in shapes]
         self.shapes: list[tuple[int, ...]] = shapes
@@ -77,18 +108,15 @@ class Batch:
     def __len__(self) -> int:
         return len(self.images)
 
-    @property
-    def shape(self) -> Shape:
-        """The shape for a new field that starts with this batch."""
-        return self.shapes[0] if len(self.shapes) == 1 else (None, None, *self.shapes[0][2:])
-
     def sizes(self) -> Ints:
-        """The height and width of each image."""
         if len(self.shapes) == 1:
             return np.tile(np.array(self.shapes[0][:2], np.int64), (len(self), 1))
         return np.array([image.shape[:2] for image in self.images], np.int64)
 
-    def pieces(self) -> Iterator[Array]:
+    def encoded(self, coding: Coding) -> Iterator[Encoded]:
+        return (encode(stack, coding, _memory.cores()) for stack in self.stacks())
+
+    def stacks(self) -> Iterator[Array]:
         """The images in order, as small stacks that are C-contiguous and little-endian."""
         dtype = np.dtype(self.dtypes[0]).newbyteorder("<")
         runs: Iterable[Any] = [self.images]
@@ -108,7 +136,7 @@ def _stack_or_list(images: Any, layout: str | None, wanted: Shape | None) -> Any
     if hasattr(images, "getbands"):
         raise BadValueError(f"This is a single PIL image, and {lone}.")
     if hasattr(images, "__array__"):
-        stack = _to_array(images)
+        stack = dask_array(images) if is_lazy(images) else _to_array(images)
         if stack.ndim == 1 and (stack.dtype == object or not stack.size):
             return [_to_array(image) for image in stack]
         if stack.ndim not in (3, 4):

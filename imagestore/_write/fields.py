@@ -8,7 +8,7 @@ from imagestore._backends import BACKENDS
 from imagestore._errors import BadTypeError, BadValueError
 from imagestore._layout import LARGEST_TILE, MAIN_FIELD, Field, check_field_name, choose_tile
 from imagestore._manifest import FieldEntry
-from imagestore._write.batch import Batch, fits
+from imagestore._write.batch import Appendable, fits
 
 
 def check_further_fields(fields: object, example: str) -> None:
@@ -45,13 +45,13 @@ def _arranged(entry: FieldEntry, backend: str) -> FieldEntry:
     return BACKENDS[backend].arrange(entry, layout)
 
 
-def accepting(entry: FieldEntry, batch: Batch, backend: str, what: str, *, any_size: bool) -> FieldEntry:
+def accepting(entry: FieldEntry, batch: Appendable, backend: str, what: str, *, any_size: bool) -> FieldEntry:
     """The entry once it holds `batch`, which settles whatever is open and must match the rest.
 
     With `any_size`, the main field's sizes vary, and so will those of a field that was given no shape.
     """
     if entry.layout is None:
-        first = (None, None, *batch.shape[2:]) if any_size else batch.shape
+        first = (None, None, *batch.shapes[0][2:]) if any_size or len(batch.shapes) > 1 else batch.shapes[0]
         entry = _arranged(replace(entry, shape=entry.shape or first, dtype=entry.dtype or batch.dtypes[0]), backend)
     assert entry.shape
     if batch.dtypes[0] != entry.dtype:

@@ -14,6 +14,7 @@ from imagestore._folder import LocalFolder
 
 WRITE_LOCK = "write.lock"
 QUEUE_LOCK = "queue.lock"
+TIMEOUT = 120.0
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
 
 _OPEN: "weakref.WeakValueDictionary[int, LockFile]" = weakref.WeakValueDictionary()

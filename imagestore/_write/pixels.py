@@ -1,33 +1,25 @@
 """Writing a batch's pixels after the last committed ones. Nothing here commits them."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import google_crc32c
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from imagestore import _memory
-from imagestore._arrays import Array, Bytes, as_bytes, divide_up
+from imagestore._arrays import Array, Ints, as_bytes
 from imagestore._backends import Backend
-from imagestore._backends.zarr import ZSTD_LEVEL
 from imagestore._errors import BadValueError
 from imagestore._files import Output
 from imagestore._index import arrow
 from imagestore._index.part import crc_column, row_column, size_column
-from imagestore._layout import Layout
 from imagestore._manifest import FieldEntry, Segment
 from imagestore._read.segments import check_file
-from imagestore._write.batch import Batch
+from imagestore._write.batch import Appendable
+from imagestore._write.delivery import Delivery
+from imagestore._write.encode import Coding, Encoded
+from imagestore._write.spool import Extent
 from imagestore._write.staging import Staging
-
-
-def checksums(images: Array | list[Array]) -> Array:
-    """The CRC32C of each C-contiguous image."""
-    each = as_bytes(images).reshape(len(images), -1) if isinstance(images, np.ndarray) else map(as_bytes, images)
-    return np.fromiter(map(google_crc32c.value, each), np.uint32, len(images))
 
 
 def sizes_column(sizes: Array) -> pa.Array:
@@ -35,40 +27,20 @@ def sizes_column(sizes: Array) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(arrow.from_numbers(sizes.astype(np.int32).reshape(-1)), 2)
 
 
-def _as_rows(piece: Array, layout: Layout) -> Bytes:
-    """A stack of images as the bytes of its rows: cut into tiles, if there are any, padded with zeros."""
-    data: Array = as_bytes(piece)
-    if layout.tile:
-        (count, height, width), (tile_height, tile_width) = piece.shape[:3], layout.tile
-        down, across = divide_up(height, tile_height), divide_up(width, tile_width)
-        data = data.reshape(count, height, width, -1)
-        if height % tile_height or width % tile_width:
-            data = np.pad(data, [(0, 0), (0, -height % tile_height), (0, -width % tile_width), (0, 0)])
-        data = np.ascontiguousarray(data.reshape(count, down, tile_height, across, -1).swapaxes(2, 3))
-    return data.reshape(-1, layout.row_bytes)
-
-
-def _compress(tiles: Bytes) -> list[Any]:
-    from numcodecs import Zstd
-
-    encode = Zstd(level=ZSTD_LEVEL, checksum=True).encode
-    if tiles.nbytes < 1 << 20:
-        return list(map(encode, tiles))
-    with ThreadPoolExecutor(_memory.cores()) as pool:
-        shares = pool.map(lambda share: list(map(encode, share)), np.array_split(tiles, _memory.cores()))
-        return [frame for share in shares for frame in share]
-
-
 class PixelWriter:
-    """Adds one batch to one field. `field` is then the entry that a commit would list."""
+    """Adds one batch to one field. `field` is then the entry that a commit would list.
+
+    Spooled pixels are only given their places, which `deliveries` lists.
+    """
 
     def __init__(self, staging: Staging, backend: Backend, name: str, field: FieldEntry) -> None:
         assert field.layout
         self.staging, self.backend, self.name = staging, backend, name
         self.field, self.layout = field, field.layout
+        self.deliveries: list[Delivery] = []
         self._rows_to_come = 0
 
-    def write(self, batch: Batch) -> dict[str, pa.Array]:
+    def write(self, batch: Appendable) -> dict[str, pa.Array]:
         """Write the batch, and return the index columns that locate and check its images."""
         sizes = batch.sizes()
         rows = self.layout.rows(sizes[:, 0], sizes[:, 1])
@@ -81,28 +53,37 @@ class PixelWriter:
         if self.field.segments:  # or a foreign file could pass for ours once it has grown
             last = self.field.segments[-1]
             check_file(self.staging.folder, f"{self.name}/{last.name}", last)
-        starts, crcs = [], []
-        for piece in batch.pieces():
-            crcs.append(checksums(piece))
-            starts += self._write_rows(_as_rows(piece, self.layout), self.layout.rows(*piece.shape[1:3]))
+        starts, crcs, first = [], [], 0
+        for piece in batch.encoded(Coding.of(self.field)):
+            crcs.append(piece.crcs)
+            starts += self._place(piece, rows[first : first + len(piece.crcs)])
+            first += len(piece.crcs)
         columns = {
             row_column(self.name): arrow.from_numbers(np.concatenate(starts)),
             crc_column(self.name): arrow.from_numbers(np.concatenate(crcs)),
         }
         return columns if self.layout.size else columns | {size_column(self.name): sizes_column(sizes)}
 
-    def _write_rows(self, rows: Bytes, rows_an_image: int) -> list[Array]:
-        """Write rows to as many segments as it takes, and return the row at which each image starts."""
-        together = 1 if self.layout.tile else rows_an_image  # tiles are found one by one, an image's lines not
-        starts, done = [], 0
-        while done < len(rows):
-            earlier, segment, output = self._segment_with_room(together)
-            count = min((segment.capacity - segment.rows) // together * together, len(rows) - done)
-            starts.append(segment.start + segment.rows + np.arange(-done % rows_an_image, count, rows_an_image))
-            segment = self._extend(segment, output, rows[done : done + count])
+    def _place(self, piece: Encoded, rows: Ints) -> list[Ints]:
+        """Put images of so many `rows` in as many segments as it takes, and return the row at which each starts."""
+        ends = rows.cumsum()
+        firsts, total = ends - rows, int(ends[-1])
+        starts, done, image, byte = [], 0, 0, 0
+        while done < total:
+            # Tiles are found one by one, an image's lines not: so only a tiled image may span segments.
+            earlier, segment, output = self._segment_with_room(1 if self.layout.tile else int(rows[image]))
+            stop = min(done + segment.capacity - segment.rows, total)
+            if not self.layout.tile:
+                stop = int(ends[ends.searchsorted(stop, "right") - 1])
+            following = int(firsts.searchsorted(stop))
+            starts.append(firsts[image:following] + (segment.start + segment.rows - done))
+            length = (stop - done) * self.layout.row_bytes
+            if piece.frames is not None:
+                frames = piece.frames[done * self.layout.cells_per_row : stop * self.layout.cells_per_row]
+                length = self._list_frames(segment, output, frames)
+            segment = self._extend(segment, output, piece.data[byte : byte + length], stop - done)
             self.field = replace(self.field, segments=(*earlier, segment))
-            self._rows_to_come -= count
-            done += count
+            done, image, byte = stop, following, byte + length
         return starts
 
     def _segment_with_room(self, rows: int) -> tuple[tuple[Segment, ...], Segment, Output]:
@@ -131,22 +112,28 @@ class PixelWriter:
         step = max(512 << 10, min(used, 16 << 20), used // 8)
         return min(step, shutil.disk_usage(self.staging.folder.root).free // 4)
 
-    def _grow(self, segment: Segment, output: Output, end: int) -> Segment:
+    def _grow(self, segment: Segment, output: Output, end: int, *, reserve: bool = True) -> Segment:
         size = self.backend.file_size(self.field, self.layout, segment, end)
-        output.allocate(size)
+        output.allocate(size, reserve=reserve)
         return replace(segment, size=size)
 
-    def _extend(self, segment: Segment, output: Output, rows: Bytes) -> Segment:
-        data: Any = as_bytes(rows)
-        if self.layout.compressed:
-            frames = _compress(rows.reshape(-1, self.layout.cell_bytes))
-            lengths = np.fromiter(map(len, frames), np.int64)
-            entries = np.stack([segment.end + np.cumsum(lengths) - lengths, lengths], axis=1).astype("<i8")
-            output.write(16 * segment.rows * self.layout.cells_per_row, as_bytes(entries))
-            data = b"".join(frames)
-        elif segment.end + len(data) > segment.size:
+    def _list_frames(self, segment: Segment, output: Output, lengths: Ints) -> int:
+        """Enter the next compressed tiles in the shard's index, and return their bytes."""
+        ends = lengths.cumsum()
+        entries = np.stack([segment.end + ends - lengths, lengths], axis=1).astype("<i8")
+        output.write(16 * segment.rows * self.layout.cells_per_row, as_bytes(entries))
+        return int(ends[-1])
+
+    def _extend(self, segment: Segment, output: Output, data: Any, rows: int) -> Segment:
+        end, is_spooled = segment.end + len(data), isinstance(data, Extent)
+        if end > segment.size and not self.layout.compressed:
             ahead = max(self._rows_to_come * self.layout.row_bytes, self._step())
-            segment = self._grow(segment, output, segment.end + ahead)
-        output.write(segment.end, data)
-        end = segment.end + len(data)
-        return replace(segment, rows=segment.rows + len(rows), end=end, size=max(segment.size, end))
+            # A network drive may reserve space by having every block written, which is the workers' job.
+            segment = self._grow(segment, output, segment.end + ahead, reserve=not is_spooled)
+        if is_spooled:
+            output.allocate(end, reserve=False)
+            self.deliveries.append(Delivery(f"{self.name}/{segment.name}", segment.end, data))
+        else:
+            output.write(segment.end, data)
+        self._rows_to_come -= rows
+        return replace(segment, rows=segment.rows + rows, end=end, size=max(segment.size, end))

@@ -20,7 +20,9 @@ from imagestore._folder import LocalFolder
 from imagestore._manifest import INDEX_FOLDER, INDEX_NAME, MANIFEST, SEGMENT_NAME, Manifest, Segment
 from imagestore._read.segments import check_file
 from imagestore._snapshot import read_manifest
+from imagestore._write.delivery import LEASE_NAME, revoke
 from imagestore._write.lock import QUEUE_LOCK, WRITE_LOCK
+from imagestore._write.spool import SPOOL_NAME, remove_if_abandoned
 
 _CLAIM = ".imagestore-claim"
 _SET_ASIDE = r"[0-9a-f]{32}\.old"
@@ -86,6 +88,7 @@ def sweep(folder: LocalFolder, manifest: Manifest, *, durable: bool) -> None:
     `durable` says that the manifest is known to be: a power cut must not bring back one that lists these files.
     """
     root = folder.root
+    _dismiss_workers(root)
     names = _file_names(root)
     claimed = sorted(name.removesuffix(_CLAIM) for name in names if name.endswith(_CLAIM))
     leftovers = [root / name for name in sorted(names & _HALF_WRITTEN)]
@@ -102,6 +105,14 @@ def sweep(folder: LocalFolder, manifest: Manifest, *, durable: bool) -> None:
         if entry.segments:
             with contextlib.suppress(OSError):  # Windows cannot shrink a file that a reader has mapped
                 _trim(folder, f"{field}/{entry.segments[-1].name}", entry.segments[-1])
+
+
+def _dismiss_workers(root: Path) -> None:
+    for entry in _listing(root):
+        if re.fullmatch(LEASE_NAME, entry.name) and entry.is_file(follow_symlinks=False):
+            revoke(Path(entry))
+        elif re.fullmatch(SPOOL_NAME, entry.name) and entry.is_dir(follow_symlinks=False):
+            remove_if_abandoned(Path(entry))
 
 
 def _removed(path: Path) -> bool:
@@ -166,5 +177,6 @@ def _in_field(path: Path, manifest: Manifest) -> Iterator[Path]:
 
 
 def is_unused(root: Path) -> bool:
-    """Whether a folder holds nothing but what a killed `create` leaves."""
-    return {entry.name for entry in root.iterdir()} <= {WRITE_LOCK, QUEUE_LOCK, MANIFEST + _files.TEMPORARY}
+    """Whether a folder holds nothing but what a killed `create` leaves, or a migration that has yet to commit."""
+    names = {entry.name for entry in root.iterdir() if not re.fullmatch(SPOOL_NAME, entry.name)}
+    return names <= {WRITE_LOCK, QUEUE_LOCK, MANIFEST + _files.TEMPORARY}

@@ -18,18 +18,25 @@ from imagestore._errors import BadValueError, DiskError
 from imagestore._folder import LocalFolder
 from imagestore._index import arrow, edits
 from imagestore._index.columns import parse_columns
-from imagestore._index.ids import Ids, are_strings, check_unique, id_at, parse_ids, to_arrow
+from imagestore._index.ids import Ids, are_strings, check_unique, parse_ids, to_arrow
 from imagestore._index.part import Part, row_column, size_column
 from imagestore._index.table import MISSING, Index, require_found
 from imagestore._layout import MAIN_FIELD, Field
 from imagestore._manifest import INDEX_FOLDER, FieldEntry, Manifest
+from imagestore._write import delivery
 from imagestore._write import fields as field_entries
-from imagestore._write.batch import Batch
+from imagestore._write.arguments import batches_by_field, new_ids
+from imagestore._write.batch import Appendable, Batch, is_lazy
 from imagestore._write.block import block
+from imagestore._write.delivery import Delivery
+from imagestore._write.encode import Coding
 from imagestore._write.pixels import PixelWriter, sizes_column
+from imagestore._write.spool import Spool
+from imagestore._write.spooled import SpooledBatch
 from imagestore._write.staging import Staging
 
 _SAVED_EARLY_BYTES = 16 << 20  # smaller parts wait in memory for the commit, as most get merged before it
+_IDS = object()  # their key among the columns
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class _Draft:
     fields: dict[str, FieldEntry]
     index: Index
     sources: Index | None = None  # only opened for a migration
+    deliveries: tuple[Delivery, ...] = ()  # they wait for the commit, so that no worker writes what is rolled back
     next_id: int = 0
     edited: bool = False
     pruned: bool = False
@@ -53,6 +61,8 @@ class Transaction:
         self.migration = dict(base.migration)
         self._draft = _Draft(base.fields, Index.open(folder, base.index, known), next_id=base.next_id)
         self._failure: str | None = None
+        self._spool: Spool | None = None  # that the deliveries come from
+        self._held = contextlib.ExitStack()
 
     @property
     def fields(self) -> dict[str, FieldEntry]:
@@ -78,8 +88,9 @@ class Transaction:
     def close(self) -> None:
         """Let go of every file, which Windows could not otherwise delete."""
         self.staging.close()
+        self._held.close()
         self._known = []
-        self._change(index=Index(self.index.schema, ()), sources=None)
+        self._change(index=Index(self.index.schema, ()), sources=None, deliveries=())
 
     def _change(self, **changes: Any) -> None:
         self._draft = _Draft(**(vars(self._draft) | changes))
@@ -117,71 +128,66 @@ class Transaction:
             if ids is not None:
                 raise BadValueError("A mapping's keys are its ids. Leave ids out, or pass list(images.values()).")
             images, ids = list(images.values()), list(images)
-        ids = None if ids is None else parse_ids(ids)
-        batches = self._batches(images, {} if fields is None else fields, ids, layout)
+        ids = ids if ids is None or is_lazy(ids) else parse_ids(ids)
+        batches = batches_by_field(images, {} if fields is None else fields, ids, layout, self.fields, self._where)
         count = len(batches[MAIN_FIELD])
-        ids = self._new_ids(ids, count)
-        values = parse_columns(columns, count)
         if not count:
-            return ids
-        _, values = edits.fitted(self.index.schema, {"id": to_arrow(ids), **values})
-        backend = self.base.backend
-        entries = dict(self.fields)
-        for name, batch in batches.items():
-            entry = entries.get(name) or field_entries.new_entry(name, Field(), backend)
-            what = self.folder.where() if name == MAIN_FIELD else f"Field {name!r} of {self.folder.where()}"
-            any_size = None in (entries[MAIN_FIELD].shape or ())
-            entries[name] = field_entries.accepting(entry, batch, backend, what, any_size=any_size)
+            return self._index_rows(ids, columns, count)[0]
+        entries = self._accepting(batches)
+        if isinstance(images, SpooledBatch):
+            self._spool = images.spool
+        elif arrays := _dask_arrays(batches, entries):
+            spooled, ids, columns = self._computed(arrays, ids, columns, count)
+            batches |= spooled
+        ids, values = self._index_rows(ids, columns, count)
 
+        deliveries = self._draft.deliveries
         with self._writing():
             for name, batch in batches.items():
-                writer = PixelWriter(self.staging, BACKENDS[backend], name, entries[name])
+                writer = PixelWriter(self.staging, BACKENDS[self.base.backend], name, entries[name])
                 values |= writer.write(batch)
                 entries[name] = writer.field
+                deliveries += tuple(writer.deliveries)
             index = self._saved(edits.appended(self.index, values), self._generation, _SAVED_EARLY_BYTES)
-        self._change(fields=entries, index=index)
+        self._change(fields=entries, index=index, deliveries=deliveries)
         if not are_strings(ids):
             self.count_ids_from(int(ids.max()) + 1)
         return ids
 
-    def _batches(self, images: Any, further: Any, ids: Ids | None, layout: str | None) -> dict[str, Batch]:
-        field_entries.check_further_fields(further, "masks")
-        batches = {MAIN_FIELD: Batch(images, layout, self.fields[MAIN_FIELD].shape)}
-        count = len(batches[MAIN_FIELD])
-        for name, given in further.items():
-            given = _in_order_of(ids, name, given) if isinstance(given, Mapping) else given
-            wanted = self.fields[name].shape if name in self.fields else None
-            batches[name] = Batch(given, layout, wanted, count=count)
-            if len(batches[name]) != count:
-                raise BadValueError(f"Field {name!r} has {len(batches[name])} images for {count}. Give one each.")
-        unknown = batches.keys() - self.fields.keys() if self.fields[MAIN_FIELD].rows else set()
-        if count and (unknown or self.fields.keys() - batches.keys()):
-            raise BadValueError(
-                f"Each row of {self.folder.where()} has the fields {list(self.fields)}, and this batch has "
-                f"{list(batches)}. Pass the same ones, as in fields={{'mask': masks}}."
-            )
-        return batches
+    @property
+    def _where(self) -> str:
+        return self.folder.where()
 
-    def _new_ids(self, ids: Ids | None, count: int) -> Ids:
-        index, where = self.index, self.folder.where()
-        if ids is None:
-            if index.has_string_ids and count:
-                raise BadValueError(f"{where} has string ids, which cannot count up. Pass ids.")
-            if self._draft.next_id + count > 2**63:
-                raise BadValueError(f"Ids of {where} cannot count up past int64. Pass ids.")
-            return np.arange(count) + min(self._draft.next_id, 2**63 - 1)
-        if len(ids) != count:
-            raise BadValueError(f"There are {len(ids)} ids for {count} images. Give one for each.")
-        if count and index.schema.types[0] not in (pa.null(), to_arrow(ids).type):
-            kind = "string" if index.has_string_ids else "int"
-            raise BadValueError(f"{where} has {kind} ids, unlike {id_at(ids, 0)!r}. Convert the new ones.")
-        check_unique(ids, "Give each image its own, or leave ids out.")
-        taken = np.flatnonzero(index.find(ids) != MISSING)
-        if len(taken):
-            raise BadValueError(
-                f"The id {id_at(ids, taken[0])!r} is already in {where}. Use another, or delete it first."
-            )
-        return ids
+    def _accepting(self, batches: dict[str, Appendable]) -> dict[str, FieldEntry]:
+        entries, backend = dict(self.fields), self.base.backend
+        for name, batch in batches.items():
+            entry = entries.get(name) or field_entries.new_entry(name, Field(), backend)
+            what = self._where if name == MAIN_FIELD else f"Field {name!r} of {self._where}"
+            any_size = None in (entries[MAIN_FIELD].shape or ())
+            entries[name] = field_entries.accepting(entry, batch, backend, what, any_size=any_size)
+        return entries
+
+    def _index_rows(self, ids: Any, columns: Any, count: int) -> tuple[Ids, edits.Columns]:
+        ids = new_ids(None if ids is None else parse_ids(ids), count, self.index, self._draft.next_id, self._where)
+        values = parse_columns(columns, count)
+        return ids, edits.fitted(self.index.schema, {"id": to_arrow(ids), **values})[1] if count else {}
+
+    def _computed(
+        self, arrays: dict[str, tuple[Any, Coding]], ids: Any, columns: Any, count: int
+    ) -> tuple[dict[str, SpooledBatch], Any, Any]:
+        """The Dask arrays in the spool, with the ids and the columns, which may be such arrays too."""
+        from imagestore._write import lazy
+
+        named = columns if isinstance(columns, Mapping) else {}
+        later = {name: values for name, values in {_IDS: ids, **named}.items() if is_lazy(values)}
+        if not later:
+            self._index_rows(ids, columns, count)  # a mistake in these should not cost the whole computation
+        if self._spool is None:
+            workers = self._held.enter_context(contextlib.closing(lazy.current_workers()))
+            self._spool = self._held.enter_context(contextlib.closing(Spool(self.folder.root, workers)))
+        spooled, values = lazy.compute(arrays, later, self._spool)
+        ids = values.pop(_IDS, ids)
+        return spooled, ids, {**named, **values} if values else columns
 
     def count_ids_from(self, next_id: int) -> None:
         """Never hand out an id below this one."""
@@ -192,7 +198,7 @@ class Transaction:
         self._change(index=Index(schema, ()))
 
     def _positions(self, ids: Ids) -> Ints:
-        return require_found(self.index, ids, self.index.find(ids), self.folder.where())
+        return require_found(self.index, ids, self.index.find(ids), self._where)
 
     def update(self, ids: Any, columns: Any) -> None:
         """See `ImageStore.update`."""
@@ -265,18 +271,27 @@ class Transaction:
                 parts[number] = Part.open(self.folder, entry)
         return Index(index.schema, parts)
 
+    def _deliver(self) -> None:
+        if self._spool:
+            waits = delivery.start(self.folder, self._draft.deliveries, self._spool.workers)
+            self._change(deliveries=())
+            while waits:  # with the last reference to a spool file, its space is freed
+                waits.pop(0)()
+
     def prepare(self) -> Manifest:
         """Make every change durable, and return the manifest that commits them."""
         if self._failure:
             raise DiskError(f"The transaction was rolled back, since one of its writes failed: {self._failure}")
-        base, draft = self.base, self._draft
+        base = self.base
         with self._writing():
-            self._change(index=self._saved(draft.index, self._generation))
-            if draft.sources is not None:
-                self._change(sources=self._saved(draft.sources, "sources"))
-            if draft.edited:
+            self._change(index=self._saved(self.index, self._generation))
+            if self._draft.sources is not None:
+                self._change(sources=self._saved(self.sources, "sources"))
+            if self._draft.edited:
                 self.staging.create(base.history_name(base.generation)).write(0, _manifest.encode(base))
             self.staging.sync()
+            self._deliver()
+        draft = self._draft
         return replace(
             base,
             generation=self._generation,
@@ -289,8 +304,6 @@ class Transaction:
         )
 
 
-def _in_order_of(ids: Ids | None, name: str, images: Mapping[Any, Any]) -> list[Any]:
-    wanted = [] if ids is None else to_arrow(ids).to_pylist()
-    if odd := images.keys() ^ set(wanted):
-        raise BadValueError(f"Field {name!r} is a mapping, so its keys must be the batch's ids, unlike {odd.pop()!r}.")
-    return [images[id_] for id_ in wanted]
+def _dask_arrays(batches: dict[str, Appendable], entries: dict[str, FieldEntry]) -> dict[str, tuple[Any, Coding]]:
+    lazy = {name: batch for name, batch in batches.items() if isinstance(batch, Batch) and is_lazy(batch.images)}
+    return {name: (batch.images, Coding.of(entries[name])) for name, batch in lazy.items()}

@@ -21,10 +21,8 @@ from imagestore._snapshot import read_manifest, unmap_store
 from imagestore._write import tidy
 from imagestore._write.block import block
 from imagestore._write.fields import check_further_fields, new_entry
-from imagestore._write.lock import WRITE_LOCK, WriteLock
+from imagestore._write.lock import TIMEOUT, WRITE_LOCK, WriteLock
 from imagestore._write.transaction import Transaction
-
-TIMEOUT = 120.0
 
 
 class Commit(NamedTuple):

@@ -96,6 +96,8 @@ def test_fields_go_too(name, new_store):
         assert_same(read_back(name, "mask")[1], masks)
     run("export", "store", *dest_of(name), "--field", "mask", "--overwrite")
     assert_same(read_back(name, "mask")[1], masks)
+    with pytest.raises(ImageStoreError, match="one box cannot cut both"):
+        run("crop", "store", "both.h5", "--region", "0:5,0:5", "--field", "image", "--field", "mask")
 
 
 def test_hdf5_is_one_file_that_can_be_mapped(new_store):

@@ -11,10 +11,6 @@ A = (np.arange(360) * 7 % 256).astype("u1").reshape(4, 6, 5, 3)
 PROTOCOLS = range(6)
 
 
-def pixels(*shape, seed=0):
-    return np.random.default_rng(seed).integers(0, 256, shape, "u1")
-
-
 def objects(*items):
     return np.fromiter(items, object, len(items))
 

@@ -102,7 +102,9 @@ CONTAINERS = {
     "parquet binary": parquet({"png": list(PNGS.values()), "y": Y}, row_group_size=5),
     "parquet lists": parquet({"x": pa.array(A.tolist(), NESTED), "y": Y}, row_group_size=5),
     "parquet tensors": parquet({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(A)}),
+    "parquet npy": parquet({"x": [saved(lambda f, image=image: np.save(f, image)) for image in A]}),
     "tar": tar(PNGS),
+    "webdataset": tar({k: v for name, png in PNGS.items() for k, v in ((f"{name[0]}.cls", b"1"), (name, png))}),
     "tar.gz": gzip.compress(tar(PNGS)),
     "zip": zip_({"__MACOSX/._0.png": b"junk", "Thumbs.db": b"junk", **dict(reversed(PNGS.items()))}),
     "pickles in a tar in a zip": zip_({"in.tar": tar({"a": pickle.dumps(A[:2]), "b": pickle.dumps(A[2:])})}),
@@ -174,6 +176,36 @@ def test_parquet_with_ragged_lists_class_names_and_a_missing_image(migrate, tmp_
     assert (column(store, "key"), column(store, "label_name")) == ([0, 2, 3], ["dog", None, "cat"])
 
 
+def test_an_images_path_does_not_replace_a_column(migrate, tmp_path):
+    data = parquet({"image_path": ["mine"], "image": [{"bytes": PNGS["0.png"], "path": "0.png"}]})
+    store = migrate(write(tmp_path / "file", data))
+    assert (column(store, "image_path"), column(store, "image.path")) == (["mine"], ["0.png"])
+
+
+def test_npy_bytes_have_their_channels_last_unless_they_could_be_planar(migrate):
+    bands = pixels(300, 400, 9)
+    assert_holds(migrate([saved(lambda f: np.save(f, bands))], "bands"), [bands])
+    planar = [saved(lambda f: np.save(f, A[0].transpose(2, 0, 1)))]
+    with pytest.raises(ImageStoreError, match="--layout CHW"):
+        migrate(planar)
+    assert_holds(migrate(planar, layout="CHW"), A[:1])
+
+
+@pytest.mark.parametrize("pack", [zip_, lambda members: gzip.compress(tar(members))])
+def test_webdataset_labels_become_columns(pack, migrate, tmp_path):
+    members = {"0.cls": b"7\n", "0.png": PNGS["0.png"], "0.txt": "a Möwe".encode(), "1.png": PNGS["1.png"]}
+    members |= {"2.png": PNGS["2.png"], "2.json": b'{"n": 1}', "2.cls": b"8"}
+    store = migrate(path := write(tmp_path / "shard", pack(members)))
+    assert_holds(store, A[:3])
+    assert store.index.drop_columns(["id", "source"]).to_pydict() == {
+        "key": ["0.png", "1.png", "2.png"],
+        "label": [7, None, 8],
+        "txt": ["a Möwe", None, None],
+        "json": [None, None, '{"n": 1}'],
+    }
+    assert run("verify", tmp_path / "store.zarr", "--against", path)[0] == 0
+
+
 @pytest.mark.parametrize("pack", [zip_, lambda members: gzip.compress(tar(members))])
 def test_archives_give_classes_splits_and_sibling_labels(pack, migrate, tmp_path):
     names = ["set/test/cat/1.png", "set/train/cat/1.png", "set/train/dog/1.png"]
@@ -227,6 +259,9 @@ REFUSALS = {
     "cut hdf5": (CONTAINERS["hdf5"][:3000], "truncated"),
     "cut png": (PNGS["0.png"][:-30], "truncated"),
     "tar cut between members": (CONTAINERS["tar"][:1024], "truncated"),
+    "joined tars": (CONTAINERS["tar"] * 2, "joined tar archives"),
+    "a class without an image": (tar({"0.png": PNGS["0.png"], "1.cls": b"cat"}), "1.cls: is a text file"),
+    "twin columns": (saved(lambda f: pq.write_table(pa.table([Y, Y], ["y", "y"]), f)), "columns of one name"),
     "labels": (pickle.dumps(Y), "no images.*list of 6"),
     "table": (parquet({"price": [1.5], "town": ["Ely"]}), "no images.*'price', 'town'"),
     "paths": (

@@ -60,6 +60,7 @@ def test_without_a_header_or_without_names(text, photos, migrate, tmp_path):
         ("file,label\n1.png,a\n2.png,b,c\n03.png,d\n", "line 3"),
         ('file,label\n1.png,"a\n2.png,b\n', "never closed"),
         ("file;n\n1.png;1,234\n", "decimal or a thousand"),
+        ("file;n\n1.png;1.200\n2.png;7\n", "'1.200' under 'n'.*decimal or a thousand"),
     ],
 )
 def test_labels_that_do_not_line_up_are_refused(text, message, photos, migrate, tmp_path):
@@ -106,6 +107,49 @@ def test_siblings_pair_up_by_name(names, migrate, tmp_path, caplog):
     dump(tmp_path / "in" / names[1], Y[:5])
     assert "label" not in migrate(tmp_path / "in", "short").index.column_names
     assert "5 labels do not line up with 6 images" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("images", "labels"),
+    [
+        (dict(zip("abc", A, strict=False)), {"c": 6, "a": 4, "b": 5}),
+        (A[:3], {2: 6, 0: 4, 1: 5}),
+        ({"images": A[:3], "id": np.array([7, 8, 9])}, {"id": [9, 7, 8], "label": [6, 4, 5]}),
+        (A[:3], {"id": [2, 0, 1], "label": [4, 5, 6]}),
+    ],
+)
+def test_a_sibling_is_matched_by_its_keys(images, labels, migrate, tmp_path):
+    dump(tmp_path / "in" / "X.pkl", images)
+    dump(tmp_path / "in" / "y.pkl", labels)
+    assert column(migrate(tmp_path / "in"), "label") == [4, 5, 6]
+    assert run("verify", tmp_path / "store.zarr", "--against", tmp_path / "in")[0] == 0
+
+
+def test_a_sibling_does_not_label_other_images(migrate, tmp_path, caplog):
+    dump(tmp_path / "y.pkl", {"a": 1, "z": 2})
+    other_keys = migrate(dump(tmp_path / "X.pkl", {"a": A[0], "b": A[1]}), "keys")
+    assert "label" not in other_keys.index.column_names
+    assert "do not line up" in caplog.text
+    dump(tmp_path / "y.pkl", [1, 2])
+    assert column(migrate(dump(tmp_path / "X.pkl", A[:2], A[2:4])), "label") == [1, 2, None, None]
+
+
+@pytest.mark.parametrize("labels", [[("b", 5), ("a", 4)], [{"key": "b", "label": 5}, {"key": "a", "label": 4}]])
+def test_rows_of_labels_in_python_are_matched_by_key(labels, migrate):
+    assert column(migrate({"a": A[0], "b": A[1]}, labels=labels), "label") == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ({"key": [0, 1, 2, 0], "weight": [0.5, 1.0, 2.0, 9.0]}, "two different rows for 0"),
+        ({2: "c", 0: "a", 7: "b"}, "neither the images' keys"),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"ids": "keys"}, {"dry_run": True}])
+def test_labels_in_python_that_do_not_line_up_are_refused(labels, message, options, migrate):
+    with pytest.raises(ImageStoreError, match=message):
+        migrate(A[:3], labels=labels, **options)
 
 
 def test_a_file_of_labels_that_no_image_got_is_reported(tmp_path):

@@ -1,5 +1,7 @@
 """Each way of arranging images and labels, pickled and as live Python objects."""
 
+from pathlib import PureWindowsPath
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -27,6 +29,12 @@ LAYOUTS = {
     "labels by id": (
         {"images": dict(enumerate(A)), "labels": dict(reversed(list(enumerate(Y))))},
         {"labels": Y},
+    ),
+    "labels by position": ({"images": A, "labels": dict(reversed(list(enumerate(Y))))}, {"labels": Y}),
+    "labels for some ids": ({"images": dict(enumerate(A)), "y": {5: 9, 1: 1}}, {"y": [None, 1, None, None, None, 9]}),
+    "awkward values": (
+        {"x": A, "path": [PureWindowsPath("a/b")] * 6, "pair": [[2**60 + 1, 0.5]] * 6},
+        {"path": ["a\\b"] * 6, "pair": [f"[{2**60 + 1}, 0.5]"] * 6},
     ),
     "pairs": (PAIRS, {"label": Y}),
     "label first": ([[label, image] for image, label in PAIRS], {"label": Y}),
@@ -83,6 +91,15 @@ def test_a_dataframe_and_tensors(migrate, tmp_path):
     store = migrate(torch.utils.data.TensorDataset(torch.from_numpy(PLANAR), torch.tensor(Y)), "tensors")
     assert_holds(store, A)
     assert column(store, "label") == Y
+
+
+@pytest.mark.parametrize("pickled", [True, False], ids=["pickled", "live"])
+def test_gaps_in_a_dataframe_stay_gaps(pickled, migrate, tmp_path):
+    pandas = pytest.importorskip("pandas")
+    columns = {"string": ["a", None], "boolean": [True, None], "Int64": [2**60 + 1, None], "category": ["b", None]}
+    frame = pandas.DataFrame({"img": list(A[:2])} | {k: pandas.array(v, k) for k, v in columns.items()})
+    store = migrate(dump(tmp_path / "file", frame) if pickled else frame)
+    assert {name: column(store, name) for name in columns} == columns
 
 
 def test_one_sample_a_file_is_one_image(migrate, tmp_path):

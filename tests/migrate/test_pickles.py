@@ -7,9 +7,7 @@ import datetime
 import decimal
 import gc
 import gzip
-import hashlib
 import io
-import json
 import pathlib
 import pickle
 import tracemalloc
@@ -24,17 +22,8 @@ from PIL import Image
 from imagestore._errors import SourceError
 from imagestore._migrate.pickles import dumps, load_pickles, looks_like_pickle
 from imagestore._migrate.pickles.templates import Template, Templates
-from tests.migrate.pickles_support import (
-    PROTOCOLS,
-    A,
-    assert_same,
-    load,
-    load_all,
-    objects,
-    pixels,
-    round_trip,
-)
-from tests.samples import SAMPLES, needs_samples
+from tests.migrate.helpers import pixels
+from tests.migrate.pickles_support import PROTOCOLS, A, assert_same, load, load_all, objects, round_trip
 
 UNCHANGED = {
     "numbers": [0, 1, 255, 256, -1, 2**31, -(2**70), 1.5, float("inf"), 1 + 2j, True, False, None],
@@ -319,29 +308,3 @@ def test_alike_files_skip_the_machine(monkeypatch):
 )
 def test_other_files_do_not_look_like_pickles(head):
     assert not looks_like_pickle(head[:512])
-
-
-@needs_samples
-def test_legacy_samples():
-    def sample(name):
-        return load_all((SAMPLES / "legacy" / name).read_bytes())
-
-    ragged = [A[0, :, :, 0], A[1, :4, :, 0], A[2, :, :3, 0], A[3, :, :, 0]]
-    for name in ("np1_arr_p5.pkl", "py2_arr_p0.pkl", "py2_arr_p2.pkl"):
-        assert_same(sample(name)[0]["data"], A)
-    assert_same(sample("np1_be.pkl"), [A.astype(">u2")])
-    assert_same(sample("np2_transposed.pkl"), [A.transpose(0, 3, 1, 2)])
-    assert_same(sample("py2_multi.pkl"), [(A[i], i) for i in range(4)])
-    assert_same(sample("np2_multi_onepickler.pkl"), [{"img": A[i], "label": i} for i in range(4)])
-    assert_same(list(sample("np2_joblib.jl")[0]["r"]), ragged)
-    assert_same(np.asarray(sample("py2_pil_PNG.pkl")[0]), A[0])
-    for name in ("py2_df.pkl", "np1_df.pkl", "np2_df.pkl"):
-        assert_same(list(sample(name)[0]["waferMap"]), ragged)
-
-
-@needs_samples
-def test_a_published_python_2_sample():
-    name = "pickles/eye_py2_id_to_array.pkl"
-    truth = json.loads((SAMPLES / "real" / "truth.json").read_text("utf-8"))[name]["sets"][0]
-    images = load((SAMPLES / "real" / name).read_bytes())
-    assert hashlib.sha256(np.stack(list(images.values())).tobytes()).hexdigest() == truth["sha256"]

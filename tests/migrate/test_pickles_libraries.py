@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from imagestore._errors import SourceError
-from imagestore._migrate.pickles import Frame, is_torch_zip, load_torch_zip
-from tests.migrate.pickles_support import A, assert_same, load, objects, pixels, round_trip
+from imagestore._migrate.pickles import Frame, load_torch_zip, torch_folder
+from tests.migrate.helpers import pixels
+from tests.migrate.pickles_support import A, assert_same, load, objects, round_trip
 
 
 @pytest.fixture
@@ -87,8 +88,7 @@ def load_saved(data):
     if not data.startswith(b"PK"):
         return load(data)
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        assert is_torch_zip(archive)
-        return load_torch_zip(archive)
+        return load_torch_zip(archive, torch_folder(archive))
 
 
 FORMS = ["zip", "legacy", 2, 4]
@@ -161,7 +161,7 @@ def test_an_npz_is_no_torch_archive():
     file = io.BytesIO()
     np.savez(file, a=A)
     with zipfile.ZipFile(file) as archive:
-        assert not is_torch_zip(archive)
+        assert not torch_folder(archive)
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])

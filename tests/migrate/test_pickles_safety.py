@@ -21,16 +21,8 @@ from imagestore._migrate.pickles.reader import Reader
 from imagestore._migrate.pickles.repeats import Repeats
 from imagestore._migrate.pickles.templates import Template
 from imagestore._migrate.pickles.tensors import LEGACY_MAGIC
-from tests.migrate.pickles_support import (
-    PROTOCOLS,
-    A,
-    assert_same,
-    load,
-    load_all,
-    objects,
-    pixels,
-    round_trip,
-)
+from tests.migrate.helpers import pixels
+from tests.migrate.pickles_support import PROTOCOLS, A, assert_same, load, load_all, objects, round_trip
 
 RECONSTRUCT, _, _ = A.__reduce__()
 FROM_BUFFER = A.__reduce_ex__(5)[0]

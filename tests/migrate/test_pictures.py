@@ -1,6 +1,8 @@
 """Image files: depth, orientation, modes and thumbnails."""
 
 import io
+import itertools
+import pickle
 import subprocess
 import sys
 
@@ -83,18 +85,52 @@ def test_exif_orientation(format, migrate, tmp_path):
     assert_holds(migrate(tmp_path / "in"), expected)
 
 
-def test_without_imagecodecs_lzw_is_exact_or_names_the_extra(tmp_path):
+WITHOUT_IMAGECODECS = """
+import io, pickle, sys
+sys.modules["imagecodecs"] = None
+from imagestore._migrate.pictures import read_pictures
+
+def read(data):
+    try:
+        return next(read_pictures(io.BytesIO(data))).pixels
+    except ImportError as error:
+        return str(error)
+
+pickle.dump([read(data) for data in pickle.load(sys.stdin.buffer)], sys.stdout.buffer)
+"""
+
+
+def test_without_imagecodecs_lzw_is_exact_or_names_the_extra():
     pytest.importorskip("imagecodecs")
-    write(tmp_path / "grey", tiff(WIDE[()], compression="lzw"))
-    write(tmp_path / "rgb", tiff(WIDE[3,], compression="lzw"))
-    script = (
-        "import sys; sys.modules['imagecodecs'] = None; import imagestore;"
-        f"print(imagestore.migrate({str(tmp_path / 'grey')!r}, {str(tmp_path / 'a')!r})[0].tolist());"
-        f"imagestore.migrate({str(tmp_path / 'rgb')!r}, {str(tmp_path / 'b')!r})"
-    )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stdout.strip() == str(WIDE[()].tolist())
-    assert "imagestore[codecs]" in result.stderr
+    forms = {
+        "grey": ((), {}),
+        "two bands": ((2,), {"photometric": "minisblack", "planarconfig": "contig"}),
+        "rgb": ((3,), {"photometric": "rgb"}),
+        **{alpha: ((4,), {"photometric": "rgb", "extrasamples": [alpha]}) for alpha in (0, 1, 2)},
+    }
+    images, files = {}, []
+    for form, dtype, order in itertools.product(forms, ["u1", "i1", "u2", "i2", "u4", "i4", "f2", "f4"], "<>"):
+        channels, options = forms[form]
+        images[form, dtype, order] = image = pixels(5, 7, *channels, dtype="i2").astype(dtype)
+        tifffile.imwrite(file := io.BytesIO(), image, byteorder=order, compression="lzw", **options)
+        files.append(file.getvalue())
+    output = subprocess.check_output([sys.executable, "-c", WITHOUT_IMAGECODECS], input=pickle.dumps(files))
+    for case, result in zip(images, pickle.loads(output), strict=True):
+        if isinstance(result, str):
+            assert "needs the codecs extra" in result
+            assert case[:2] not in [("grey", "u1"), ("grey", "u2"), ("rgb", "u1"), (2, "u1")]
+        else:
+            np.testing.assert_array_equal(result, images[case], strict=True, err_msg=str(case))
+
+
+def test_a_raw_files_preview_is_not_taken_for_its_image(migrate, tmp_path):
+    for name, pages in {"raw": [(RGB[:4], 1), (RGB, 0)], "pyramid": [(RGB, 0), (RGB[:4], 1)]}.items():
+        with tifffile.TiffWriter(tmp_path / name) as file:
+            for subifds, (page, is_reduced) in zip([1, None], pages, strict=True):
+                file.write(page, subfiletype=is_reduced, subifds=subifds)
+    with pytest.raises(ImageStoreError, match="below a preview"):
+        migrate(tmp_path / "raw")
+    assert_holds(migrate(tmp_path / "pyramid"), [RGB])
 
 
 def test_class_folders(migrate, tmp_path):
@@ -151,3 +187,13 @@ def test_thumbnails(migrate, tmp_path):
 def test_a_pixel_bomb_is_refused_from_its_header(migrate, tmp_path):
     with pytest.raises(ImageStoreError, match="40,000 x 40,000 pixels"):
         migrate(write(tmp_path / "bomb.png", png([bytes(40000)], 40000, 8, 0, height=40000)))
+
+
+def test_further_pictures_in_a_file_are_never_dropped_in_silence(tmp_path):
+    stereo = write(tmp_path / "a.jpg", encode(RGB, "MPO", save_all=True, append_images=[Image.fromarray(A[1])]))
+    said = run("migrate", stereo, tmp_path / "store")[1]
+    assert "a.jpg: the further pictures in a JPEG" in said and "NOT everything was taken" in said
+    bitmap = encode(GREY > 127, "PPM")
+    assert "Everything was taken" in run("migrate", write(tmp_path / "one.pbm", bitmap + b"\n"), tmp_path / "one")[1]
+    with pytest.raises(ImageStoreError, match="more after its first image"):
+        run("migrate", write(tmp_path / "two.pbm", bitmap * 2), tmp_path / "two")

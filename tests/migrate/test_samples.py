@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from imagestore import ImageStoreError
 from tests.migrate.helpers import assert_holds, column
+from tests.migrate.pickles_support import A
 from tests.samples import SAMPLES, needs_samples
 
 pytestmark = needs_samples
@@ -76,7 +77,6 @@ def test_real_labels(migrate):
     assert migrate(real / "pickles/sudoku_images.pkl", "sudoku").column("preds").shape == (81, 10)
 
 
-A = (np.arange(360) * 7 % 256).astype("u1").reshape(4, 6, 5, 3)
 RAGGED = [A[0, :, :, 0], A[1, :4, :, 0], A[2, :, :3, 0], A[3, :, :, 0]]
 LEGACY = {"be": A.astype("u2"), "df": RAGGED, "obj": RAGGED, "pil_PNG": A[:1]}
 

@@ -54,7 +54,7 @@ def watching(top, before=lambda operation: None):
 
         return patch.object(owner, attribute, spied)
 
-    def grown(output, size):
+    def grown(output, size, reserve=True):
         return size > os.fstat(output.descriptor).st_size and "resize", output.path, size
 
     with (

@@ -3,6 +3,7 @@
 import base64
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -15,9 +16,10 @@ import pytest
 
 from imagestore import DamagedStoreError, ImageStore, ImageStoreError, Region
 from imagestore._describe import describe
+from tests.export.support import run
 from tests.kinds import assert_same, random_images
 from tests.remote.seaweed import LOOPBACK, free_ports
-from tests.remote.support import check_data_loader, check_workers, each_start_method, everything_shown
+from tests.remote.support import everything_shown
 
 IMAGES = random_images(12, (200, 200))
 BOX = np.s_[10:30, 5:25]
@@ -95,17 +97,6 @@ def test_a_long_read_is_split(http, store, monkeypatch):
     monkeypatch.setattr("imagestore._remote.folder._LONGEST_REQUEST", 70_001)
     assert np.array_equal(store.read(store.ids), IMAGES)
     assert max(len(exchange.body) for exchange in http.log) == 70_001
-
-
-@each_start_method
-def test_worker_processes(store, method):
-    check_workers(store, IMAGES, method)
-
-
-@pytest.mark.slow
-@each_start_method
-def test_data_loader(store, method):
-    check_data_loader(store, IMAGES, method)
 
 
 def test_the_feed(store):
@@ -207,6 +198,27 @@ def test_another_stores_object_is_refused(http, new_store, tmp_path, etag, compr
                 check_crops(store)
 
 
+def test_an_object_that_is_swapped_within_a_batch_is_refused_without_an_etag(http, store, new_store, tmp_path):
+    with new_store("other") as other:
+        other.append(IMAGES[::-1])
+    theirs = (tmp_path / "other/image/c.0.0.0").read_bytes()
+    swapped = threading.Event()
+
+    def swap(exchange):
+        """Stamps are answered first, and the swap comes just before the pixels are."""
+        del exchange.headers["ETag"]
+        start = int(re.search(r"\d+", exchange.asked["Range"])[0])
+        if len(exchange.body) > 16:
+            swapped.wait(0.05)
+            swapped.set()
+        if swapped.is_set():
+            exchange.body = theirs[start : start + len(exchange.body)]
+
+    http.fault = swap
+    with pytest.raises(DamagedStoreError, match="not the file"):
+        check_crops(store)
+
+
 def test_an_object_that_changes_but_keeps_its_stamp_is_refused(store, tmp_path):
     check_crops(store)
     data = (tmp_path / SHARD).read_bytes()
@@ -239,6 +251,7 @@ def test_credentials_reach_the_server_and_nothing_else(http, store, tmp_path, no
     for exchange in http.log:
         assert exchange.target.endswith("?sig=s3cret%2F%3D") and exchange.asked["X-Key"] == "s3cret"
         assert exchange.asked["Authorization"] == "Basic " + base64.b64encode(b"who:s3cret").decode()
+    shown += [run("info", url), run("verify", url), run("export", url, tmp_path / "out.npy")]
     shown += [repr(store), (tmp_path / "back/imagestore.json").read_text()]
 
     def fails(action, *arguments, **keywords):
@@ -279,7 +292,7 @@ def test_options_are_checked(http, store, tmp_path):
         ImageStore.open(f"{http.url}/store", storage_options={"colour": 1})
     with pytest.raises(ValueError, match="are for a URL"):
         ImageStore.open(tmp_path / "store", storage_options={"anon": True})
-    with pytest.raises(ImportError, match=r"imagestore\[remote\]"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[remote\]"'):
         ImageStore.open("nosuchscheme://bucket/store")
 
 

@@ -12,7 +12,7 @@ from imagestore._remote.client import Client
 from imagestore._selection import Selection
 from tests.kinds import assert_same, random_images
 from tests.remote.seaweed import KEY, SECRET, free_ports, storage_options
-from tests.remote.support import check_data_loader, check_workers, each_start_method, everything_shown
+from tests.remote.support import everything_shown
 
 IMAGES = random_images(400)
 SHARD = "image/c.0.0.0"
@@ -148,6 +148,27 @@ def test_overwriting_replaces_the_store_and_spares_other_files(local, store, s3,
             stale()
 
 
+@pytest.mark.parametrize("failing", [SHARD, "image/c.2.0.0", "zarr.json", "imagestore.json"])
+def test_an_overwrite_never_shows_a_mixture_and_a_failed_one_can_be_repeated(local, store, s3, puts, failing):
+    def watch(name):
+        # What lists the old files goes before any of them is replaced, for stock zarr's sake too.
+        assert {"imagestore.json", "zarr.json", "image/zarr.json"} & s3.names() <= set(puts)
+        with pytest.raises(DamagedStoreError):
+            store.read([0])
+        if name == failing:
+            raise KeyboardInterrupt
+
+    backwards = local.select(local.ids[::-1])
+    puts.clear()
+    puts.before = [watch]
+    with pytest.raises(KeyboardInterrupt):
+        backwards.copy(s3.url, storage_options=s3.options, overwrite=True)
+    assert s3.names() == {"upload.lock"}
+    puts.before = []
+    with backwards.copy(s3.url, storage_options=s3.options, overwrite=True) as new:
+        assert np.array_equal(new.read(local.ids), IMAGES)
+
+
 def test_a_new_field_does_not_take_the_place_of_a_users_array(store, s3, new_store):
     s3.put("boxes/c.0.0.0", b"mine")
     boxed = new_store("boxed")
@@ -184,17 +205,6 @@ def test_ranges_go_by_signed_links_and_fall_back_on_botocore(store, s3, monkeypa
 
     monkeypatch.setattr("imagestore._remote.transports._S3._link", refused)
     assert np.array_equal(store.read([5, 399]), IMAGES[[5, 399]]) and calls
-
-
-@each_start_method
-def test_worker_processes(store, method):
-    check_workers(store, IMAGES, method)
-
-
-@pytest.mark.slow
-@each_start_method
-def test_data_loader(store, method):
-    check_data_loader(store, IMAGES, method)
 
 
 def test_errors_show_no_credentials(local, store, s3, no_waits):
@@ -234,3 +244,9 @@ def test_other_file_systems(local, tmp_path, scheme):
     with pytest.raises(FileExistsError):
         local.copy(url)
     local.select([1]).copy(url, overwrite=True).verify()
+
+
+def test_a_store_is_not_copied_onto_itself_by_way_of_a_url(local, tmp_path):
+    with pytest.raises(ValueError, match="onto itself"):
+        local.copy(f"file://{tmp_path.as_posix()}/store", region=np.s_[:4, :4], overwrite=True)
+    local.verify()

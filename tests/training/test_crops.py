@@ -54,6 +54,7 @@ def test_whole_images_come_as_read_gives_them(kind, new_store):
 
 def test_a_centre_crop_and_a_box_for_each_row(store, images):
     assert np.array_equal(joined(store.batches(9, CenterCrop(9, 10))), images[:, 5:14, 7:17])
+    assert np.array_equal(joined(store.batches(9, np.s_[-15:14, 7:-7])), images[:, 5:14, 7:17])
     region = Region(top=np.arange(103) % 11, left=3, height=5, width=5)
     batches = list(store.batches(9, region, shuffle=True))
     assert np.array_equal(joined(batches), store.crop(store.ids, region)[joined(batches, "id")])
@@ -176,7 +177,7 @@ def test_fields_of_another_size_come_whole_but_share_no_box(new_store):
     small, large, store = random_images(4, (8, 9)), random_images(4, (16, 18)), new_store()
     store.append(small, fields={"large": large})
     assert np.array_equal(joined(store.batches(3, fields=["large"]), "large"), large)
-    with pytest.raises(ImageStoreError, match="16x18 'large' for a 8x9 image"):
+    with pytest.raises(ImageStoreError, match="16x18 'large' for a 8x9 'image'"):
         list(store.batches(3, RandomCrop(4, 4), fields=["large"]))
 
 
@@ -190,6 +191,16 @@ def test_normalised_output(store, images, layout, dtype, monkeypatch):
     assert batch["image"].flags.c_contiguous and batch["mask"].dtype == "int16"
     assert_same(batch["image"], wanted.transpose(0, 3, 1, 2) if layout == "CHW" else wanted)
     assert batch["mask"].shape == ((103, 1, 20, 24) if layout == "CHW" else (103, 20, 24))
+
+
+@pytest.mark.parametrize("normalize", [None, (0, 1)])
+@pytest.mark.parametrize(("stored", "large"), [("uint16", 65535), ("float32", 1e5)])
+def test_a_value_never_becomes_infinite(new_store, stored, large, normalize):
+    store = new_store()
+    store.append(np.array([np.full((5, 5), 2048), np.full((5, 5), large)], stored))
+    assert (joined(store.select([0]).batches(1, dtype="float16", normalize=normalize)) == 2048).all()
+    with pytest.raises(ImageStoreError, match="too large for dtype=float16"):
+        list(store.batches(1, dtype="float16", normalize=normalize))
 
 
 def test_options_by_field(store, images):

@@ -1,4 +1,4 @@
-"""What a batch holds, who owns its memory, and the life of the background thread."""
+"""What a batch holds, who owns its memory, and the life of the background threads."""
 
 import gc
 import multiprocessing
@@ -16,6 +16,7 @@ import pytest
 
 import imagestore
 from imagestore import GridCrop, ImageStore, ImageStoreError, RandomCrop
+from imagestore._feed.buffers import Buffers
 from tests.kinds import random_images
 from tests.training.support import as_lists, feed_threads, joined
 
@@ -63,15 +64,37 @@ def test_what_the_user_keeps_is_never_overwritten(new_store, side):
     assert all(np.array_equal(view, images[ids, 1:].T) for ids, view in kept)
 
 
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda array: array[1:].T,
+        lambda array: array.view("u1")[0, ...],
+        memoryview,
+        np.from_dlpack,
+        pickle.PickleBuffer,
+    ],
+)
+def test_memory_is_used_again_only_when_nothing_refers_to_it(keep):
+    def address():
+        return buffers.empty((4, 5), np.dtype("f4")).ctypes.data
+
+    buffers = Buffers()
+    first = address()
+    kept = keep(buffers.empty((4, 5), np.dtype("f4")))
+    assert address() != first
+    del kept
+    assert address() == first
+
+
 def test_batches_are_read_ahead_on_another_thread_but_not_far(store, monkeypatch):
     feed, readers, ahead = store.batches(1), [], threading.Event()
     plain = feed._source.read
 
-    def read(plan, which):
+    def read(*arguments):
         readers.append(threading.current_thread())
-        if len(readers) == 2:
+        if len(readers) >= 2:
             ahead.set()
-        return plain(plan, which)
+        return plain(*arguments)
 
     monkeypatch.setattr(feed._source, "read", read)
     for _ in feed:
@@ -80,10 +103,10 @@ def test_batches_are_read_ahead_on_another_thread_but_not_far(store, monkeypatch
     assert len(readers) <= 3 and threading.current_thread() not in readers
 
 
-def test_every_way_out_of_a_loop_stops_the_thread(store):
+def test_every_way_out_of_a_loop_stops_the_threads(store):
     feed = store.batches(1)
     for _ in feed:
-        assert len(feed_threads()) == 1
+        assert len(feed_threads()) in (1, 2)
         break
     assert not feed_threads()
     with pytest.raises(ZeroDivisionError):
@@ -152,7 +175,7 @@ def test_a_program_exits_in_mid_loop_and_without_importing_torch(store, tmp_path
     root = Path(imagestore.__file__).parents[1]
     command = [sys.executable, "-W", "error", "-c", program, tmp_path / "store"]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, "") and "imagestore[torch]" in done.stdout
+    assert (done.returncode, done.stderr) == (0, "") and "needs the torch extra" in done.stdout
 
 
 @pytest.mark.parametrize("same_handle", [True, False])

@@ -59,6 +59,11 @@ def test_a_plain_loader_gets_each_batch_from_one_read_and_without_a_copy(store, 
     assert np.array_equal(store.read(store.ids), images)
 
 
+def test_tensors_that_the_user_keeps_are_never_overwritten(store, images):
+    kept = [batch["image"][0] for step, batch in enumerate(FeedDataset(store, 1)) if step % 40 == 0]
+    assert np.array_equal(torch.stack(kept), images[::40])
+
+
 def test_indices_count_rows_and_are_not_ids(store, images):
     dataset = ImageDataset(store.select([7, 5, 9]))
     assert [int(sample["id"]) for sample in dataset] == [7, 5, 9]
@@ -204,6 +209,7 @@ def test_mistakes_are_refused(store):
         (lambda: ImageDataset(store, shuffle=True), "up to the DataLoader"),
         (lambda: ImageDataset(store, transform=[doubled]), "must be a function"),
         (lambda: ImageDataset(store, missing={"label": 0}), "not in columns"),
+        (lambda: ImageDataset(store, columns=["label"], missing={"label": None}), "Give a value"),
         (lambda: FeedLoader(ImageDataset(store)), "takes a FeedDataset"),
         (lambda: FeedLoader(FeedDataset(store, 8), batch_size=8), "no batch_size"),
         (lambda: FeedLoader(FeedDataset(store, 8), in_order=False), "out of order"),

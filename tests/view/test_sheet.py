@@ -1,8 +1,6 @@
 """Contact sheets, judged by their pixels."""
 
 import io
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ from imagestore import ImageStoreError, Region
 from imagestore._layout import DTYPES
 from imagestore._read.reader import FieldReader
 from imagestore._view import grid, sheet, tones
+from tests.export.support import invoke, run
 from tests.kinds import random_images
 from tests.samples import SAMPLES, needs_samples
 
@@ -214,6 +213,8 @@ def test_save_writes_what_the_notebook_shows(holding, tmp_path):
     assert np.array_equal(Image.open(io.BytesIO(shown._repr_png_())), shown)
     with pytest.raises(ValueError, match=r"end in \.png"):
         shown.save(tmp_path / "images.npy")
+    with pytest.raises(ImageStoreError, match="its folder exists"):
+        shown.save(tmp_path / "nowhere" / "sheet.png")
 
 
 @pytest.mark.parametrize(
@@ -227,12 +228,12 @@ def test_save_writes_what_the_notebook_shows(holding, tmp_path):
         ({"caption": "lable"}, "no column 'lable'"),
         ({"mask": "mask"}, "no field 'mask'"),
         ({"mask": np.zeros(3)}, "name of a field"),
-        ({"channels": 1}, "from 0 to 0"),
+        ({"channels": 1}, "at most 0, not 1"),
         ({"channels": [0] * 4}, "one to three"),
         ({"contrast": "high"}, "not offered"),
         ({"contrast": (3, 3)}, "not offered"),
-        ({"size": 1.5}, "size=1.5"),
-        ({"per_row": 0}, "per_row=0"),
+        ({"size": 1.5}, "size must be an int, not 1.5"),
+        ({"per_row": 0}, "per_row must be at least 1, not 0"),
     ],
 )
 def test_bad_options_are_explained(holding, options, message):
@@ -252,21 +253,21 @@ def test_sample_is_a_seeded_view_without_repeats(holding):
         view.sample(41)
 
 
-def test_the_command_draws_the_same_sheet_and_overwrites_nothing_unasked(holding, tmp_path):
+def test_the_command_draws_the_same_sheet_and_overwrites_nothing_unasked(holding, tmp_path, monkeypatch):
     store = holding(*random_images(9, (20, 24, 3)), columns={"a": range(9), "b": "x"})
-
-    def run(*arguments):
-        command = [sys.executable, "-m", "imagestore", "show", tmp_path / "store", tmp_path / "out.png", *arguments]
-        return subprocess.run(command, capture_output=True, text=True)
+    for home in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(home, str(tmp_path))
+    command = ["show", tmp_path / "store", "~/out.png"]  # Windows' shells leave the ~ to us
 
     options = "--ids 5,1:3 --region 2:12,-9: --crop --caption b --channels 2,1,0 --contrast 0:99 --size 40 --per-row 2"
-    assert run(*options.split()).returncode == 0
+    run(*command, *options.split())
     options = {"crop": True, "caption": "b", "channels": (2, 1, 0), "contrast": (0, 99), "size": 40, "per_row": 2}
     wanted = store.show([5, 1, 2], np.s_[2:12, -9:], **options)._repr_png_()
-    refused = run()
-    assert refused.returncode and "--overwrite" in refused.stderr and "Traceback" not in refused.stderr
+    with pytest.raises(ImageStoreError, match="--overwrite"):
+        run(*command)
+    assert "needs --sample" in invoke(*command, "--seed", "7", "--overwrite").output
     assert (tmp_path / "out.png").read_bytes() == wanted
-    assert run("--sample", "4", "--seed", "7", "--overwrite").returncode == 0
+    run(*command, "--sample", "4", "--seed", "7", "--overwrite")
     assert (tmp_path / "out.png").read_bytes() == store.sample(4, seed=7).show()._repr_png_()
 
 

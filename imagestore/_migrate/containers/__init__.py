@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple
 
-from imagestore._errors import ImageStoreError, SourceError
+from imagestore._errors import SourceError
 from imagestore._migrate import limits
 from imagestore._migrate.containers import arrays, groups, streams
 from imagestore._migrate.containers.archives import Archive, Tar, Zip, is_tar
 from imagestore._migrate.containers.parquet import read_parquet
+from imagestore._migrate.containers.webdataset import joined_samples
 from imagestore._migrate.model import Findings, LazyArray, blamed
-from imagestore._migrate.pickles import is_torch_zip, load_pickles, load_torch_zip, looks_like_pickle
+from imagestore._migrate.pickles import load_pickles, load_torch_zip, looks_like_pickle, torch_folder
 from imagestore._migrate.pictures import image_format
 
 _HEAD = 4104
-_NPY = b"\x93NUMPY"
 _UNREADABLE = {
     b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first.",
     b"\x04\x22\x4d\x18": "is compressed with LZ4. Unpack it first.",
@@ -80,7 +80,7 @@ def documents(stream: BinaryIO, place: Place) -> Iterator[Document]:
     elif is_tar(head):
         yield from _members(Tar(stream), place)
         return
-    elif image_format(head) and not head.startswith(_NPY):
+    elif image_format(head):
         values = iter([ImageFile(stream)])
     elif compression := streams.compression_of(head):
         with streams.expanded(stream, compression, place.limit) as inner:
@@ -102,7 +102,7 @@ def documents(stream: BinaryIO, place: Place) -> Iterator[Document]:
 
 
 def _plain(stream: BinaryIO, head: bytes, place: Place) -> Iterator[object]:
-    if head.startswith(_NPY):
+    if head.startswith(arrays.NPY):
         return _npy_arrays(stream, place)
     if groups.is_hdf5(head):
         return groups.read_hdf5(stream, place.findings)
@@ -151,8 +151,8 @@ def _npy_arrays(stream: BinaryIO, place: Place) -> Iterator[object]:
         end = stream.tell() + (array.nbytes if isinstance(array, LazyArray) else 0)
         yield array
         stream.seek(end)
-        following = stream.read(len(_NPY))
-        if following != _NPY:
+        following = stream.read(len(arrays.NPY))
+        if following != arrays.NPY:
             if following:
                 place.findings.leave_out("bytes that follow the array")
             return
@@ -164,8 +164,8 @@ def _zip(stream: BinaryIO, place: Place) -> Iterator[Document]:
         if place.limit and sum(member.file_size for member in file.infolist()) > place.limit:
             raise limits.expands_too_far(place.limit)
         archive = Zip(file)
-        if is_torch_zip(file):
-            yield Document(load_torch_zip(file, trust=place.trust), place)
+        if folder := torch_folder(file):
+            yield Document(load_torch_zip(file, folder, trust=place.trust), place)
         elif archive.files and all(re.fullmatch(r"[^/]+\.npy", m.filename) for m in archive.files):
             yield Document(arrays.read_npz(file, archive.files, trust=place.trust), place)
         else:
@@ -173,14 +173,13 @@ def _zip(stream: BinaryIO, place: Place) -> Iterator[Document]:
 
 
 def _members(archive: Archive, outer: Place) -> Iterator[Document]:
-    for path, content in archive.members():
+    for path, content in joined_samples(archive.members()):
         member = posixpath.join(outer.member, path)
         folder, name = posixpath.split(path)
         place = replace(outer, name=name, files=archive, folder=folder, member=member, depth=outer.depth + 1)
         try:
             if isinstance(content, str):
                 raise SourceError(content)
-            yield from documents(content, place)
+            yield from [Document(content, place)] if isinstance(content, dict) else documents(content, place)
         except Exception as error:
-            failure: ImageStoreError = blamed(member, error)
-            yield Document(failure, place)
+            yield Document(blamed(member, error), place)

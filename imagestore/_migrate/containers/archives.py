@@ -87,6 +87,9 @@ class Tar:
             self._stream.seek(archive.offset)
             if self._stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise SourceError("is a truncated or damaged tar archive: its end marker is missing.")
+            while rest := self._stream.read(1 << 20):
+                if rest.strip(b"\0"):
+                    raise SourceError("goes on after its end, as joined tar archives do. Unpack it with `tar -xif`.")
 
 
 def _hidden(name: str) -> bool:

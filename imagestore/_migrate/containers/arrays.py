@@ -15,6 +15,7 @@ from imagestore._errors import SourceError
 from imagestore._migrate.model import Array, LazyArray
 from imagestore._migrate.pickles import load_pickles
 
+NPY = npy.MAGIC_PREFIX
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _SMALL = 1 << 20  # arrays up to this size are read at once
 _BLOCK = 32 << 20

@@ -30,6 +30,8 @@ def read_parquet(stream: BinaryIO) -> Iterator[Frame]:
 
 def frame_of(table: Any, class_names: dict[str, list[str]] | None = None) -> Any:
     frame: Any = Frame()
+    if len(set(table.schema.names)) < table.num_columns:
+        raise SourceError("has several columns of one name. Rename them.")
     for name, column in zip(table.schema.names, table.columns, strict=True):
         if column.null_count == len(column):
             continue
@@ -37,7 +39,7 @@ def frame_of(table: Any, class_names: dict[str, list[str]] | None = None) -> Any
             frame[name] = _image_bytes(name, column)
             paths = pc.struct_field(column, "path")
             if paths.null_count < len(paths):
-                frame[f"{name}_path"] = paths
+                frame[f"{name}.path" if f"{name}_path" in table.schema.names else f"{name}_path"] = paths
         else:
             frame[name] = _values(column)
         if class_names and name in class_names and pa.types.is_integer(column.type):

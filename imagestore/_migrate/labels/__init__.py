@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from imagestore._describe import counted
 from imagestore._errors import PathNotFoundError, SourceError
 from imagestore._migrate import columns
 from imagestore._migrate.containers import is_text_file
 from imagestore._migrate.fingerprint import checksum_of_bytes
 from imagestore._migrate.labels.spreadsheet import is_number, odd_one_out, read_rows, typed
+from imagestore._migrate.labels.values import label_columns, read_label_columns
 from imagestore._migrate.model import Findings, blaming
-from imagestore._migrate.report import counted
-from imagestore._migrate.siblings import label_columns, read_label_columns
 
 _ID_HEADER = re.compile(r"(.*[ _.-])?(id|key|index|idx|file|filename|name|path|image|img|imageid)|", re.IGNORECASE)
 _USUAL_HEADER = re.compile(r"(label|class|target|category|y)s?", re.IGNORECASE)
@@ -69,7 +69,7 @@ class Labels:
                 if columns.is_text(values.type) and (odd := odd_one_out(values.drop_null().to_pylist())):
                     findings.note(f"the column {name!r} was kept as text, since {odd!r} is not a plain number")
             if match is None:
-                self._check_order(table, count, len(images))
+                self._check_order(table, count, images)
                 findings.note("labels were matched to the images by their order")
                 return _renamed(table)
             name = list(table)[match.column]
@@ -117,15 +117,14 @@ class Labels:
                 if found > (best.images if best else 0):
                     best, best_names = _Match(found, column, rows), names
         if best:
-            self._check_unique(best_names, texts)
+            self._check_unique(best_names, texts if self.table is None else [*self.table.values()])
         return best
 
-    def _check_unique(self, names: Any, texts: list[Any]) -> None:
-        first = pc.index_in(names, value_set=names, skip_nulls=True)
-        for text in filter(None, texts):
-            differs = pc.not_equal(text.fill_null(""), text.fill_null("").take(first)).fill_null(False)
-            if pc.any(differs).as_py():
-                raise SourceError(f"has two different rows for {names.filter(differs)[0]}. Keep one row an image.")
+    def _check_unique(self, names: Any, table: list[Any]) -> None:
+        first = pc.index_in(names, value_set=names, skip_nulls=True).to_pylist()
+        for row, earlier in enumerate(first):
+            if earlier not in (None, row) and any(str(values[row]) != str(values[earlier]) for values in table):
+                raise SourceError(f"has two different rows for {names[row]}. Keep one row an image.")
 
     def _has_header(self, match: _Match | None, images: int) -> bool:
         assert self.cells is not None
@@ -150,26 +149,36 @@ class Labels:
         for column, header in enumerate(headers):
             name = header or ("label" if column == width - 1 and not first_row else f"column_{column + 1}")
             name = f"{name}_{column + 1}" if name in table else name
-            table[name] = typed(name, [row[column] for row in self.cells[first_row:]])
+            table[name] = typed([row[column] for row in self.cells[first_row:]])
         return table
 
-    def _check_order(self, table: dict[str, Any], count: int, images: int) -> None:
+    def _check_order(self, table: dict[str, Any], count: int, images: Any) -> None:
         for name, values in table.items():
             if count and columns.is_text(values.type) and re.search(_SUFFIX, values[0].as_py() or ""):
                 raise SourceError(
                     f"names files such as {values[0]} in its column {name!r}, and no image has that name."
                 )
-            numbers = values.to_pylist() if name.lower() in ("id", "key") and pa.types.is_integer(values.type) else []
-            if numbers != (from_one := [*range(1, count + 1)]) and set(numbers) == set(from_one):
+            if name.lower() in ("id", "key") and count == len(images) and _contradicts_order(values, images["key"]):
                 raise SourceError(
-                    f"counts from 1, out of order, in its column {name!r}, and the images' keys do not. "
-                    "Sort the rows into the images' order, or give their keys."
+                    f"has values in its column {name!r} that are neither the images' keys nor a count from 0 or "
+                    "from 1. Give each image's key there; if the rows are in the images' order, rename the column."
                 )
-        if count != images:
+        if count != len(images):
             raise SourceError(
-                f"has {count:,} labels for {images:,} images, and no column that names the images. "
+                f"has {count:,} labels for {len(images):,} images, and no column that names the images. "
                 "Add a column of file names or keys, or give one label an image."
             )
+
+
+def _contradicts_order(ids: Any, keys: Any) -> bool:
+    """Whether ids that did not match the images' keys look meant to: they are a shuffled count, or many are keys."""
+    if not pa.types.is_integer(ids.type) or ids.null_count or not len(ids):
+        return False
+    numbers, known = ids.to_pylist(), keys.to_pylist()
+    counting = [*range(min(numbers), min(numbers) + len(numbers))]
+    if numbers in (counting, known):
+        return False
+    return sorted(numbers) == counting or 2 * len(set(numbers) & set(known)) >= len(numbers)
 
 
 def _renamed(table: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,8 @@ _BOMS = (
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")  # 007 is a name, not a number
 _DECIMAL = re.compile(r"[+-]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+|0|[1-9][0-9]{0,14})([eE][+-]?[0-9]+)?|[+-]?[Ii]nf")
 _DECIMAL_COMMA = re.compile(r"[+-]?(0|[1-9][0-9]*)(,[0-9]+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[,.][0-9]{3}")
+_MINUS = "\u2212"
 _NO_NUMBER = frozenset({"", "na", "n/a", "nan", "null", "none", "#n/a", "-"})
 
 
@@ -57,8 +58,24 @@ def read_rows(data: bytes) -> list[list[str]]:
                 f"Put quotes around a cell that contains {delimiter!r}."
             )
     rows = [row + [""] * (width - len(row)) for _, row in numbered]
+    for cells in zip(*rows, strict=True):
+        # Semicolons come from the countries that write a thousand as 1.000.
+        _check_thousands(cells, ",." if delimiter == ";" else ",")
     filled = [column for column in range(width) if any(row[column] for row in rows)]
     return rows if len(filled) == width else [[row[column] for column in filled] for row in rows]
+
+
+def _check_thousands(cells: Sequence[str], marks: str) -> None:
+    cells = [cell.replace(_MINUS, "-") for cell in cells]
+    if not all(is_number(cell) or cell.lower() in _NO_NUMBER for cell in cells[1:]):
+        return
+    for mark in marks:
+        marked = [cell for cell in cells if mark in cell and is_number(cell)]
+        if marked and all(map(_THOUSANDS.fullmatch, marked)):
+            raise SourceError(
+                f"has {marked[0]!r} under {cells[0]!r}, which could be a decimal or a thousand. "
+                "Save it with commas between cells, decimal points and no thousands separator."
+            )
 
 
 def _decoded(data: bytes) -> str:
@@ -134,19 +151,13 @@ def is_number(cell: str) -> bool:
     return bool(_DECIMAL.fullmatch(cell) or _DECIMAL_COMMA.fullmatch(cell))
 
 
-def typed(name: str, cells: Sequence[str]) -> Any:
+def typed(cells: Sequence[str]) -> Any:
     """Numbers if every cell is one, and otherwise the text as it stands. An empty cell is missing."""
-    numbers = [None if cell.lower() in _NO_NUMBER else cell.replace("\u2212", "-") for cell in cells]
+    numbers = [None if cell.lower() in _NO_NUMBER else cell.replace(_MINUS, "-") for cell in cells]
     present = [cell for cell in numbers if cell is not None]
     if present and all(map(_INTEGER.fullmatch, present)):
         return pa.array([None if cell is None else int(cell) for cell in numbers], pa.int64())
     if present and (all(map(_DECIMAL.fullmatch, present)) or all(map(_DECIMAL_COMMA.fullmatch, present))):
-        with_comma = [cell for cell in present if "," in cell]
-        if with_comma and all(map(_THOUSANDS.fullmatch, with_comma)):
-            raise SourceError(
-                f"has {with_comma[0]!r} in its column {name!r}, which could be a decimal or a thousand. "
-                "Save it with a decimal point and no thousands separator."
-            )
         return pa.array([None if cell is None else float(cell.replace(",", ".")) for cell in numbers], pa.float64())
     if present and all(cell.lower() in ("true", "false") for cell in present):
         return pa.array([None if cell is None else cell.lower() == "true" for cell in numbers])

@@ -1,6 +1,7 @@
 """Which axis of an array is which. Where two readings are plausible, stop and name the flag."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from imagestore._errors import SourceError
@@ -48,9 +49,22 @@ def image_axes(stored: tuple[int, ...], options: Options) -> Axes:
         return Axes(shape, planar=True)
     if options.shape:
         return Axes(shape)
-    raise SourceError(
+    raise _first_or_last(shape)
+
+
+def npy_axes(stored: tuple[int, ...], options: Options) -> Axes:
+    """The same for the bytes of a .npy file, in which `export` writes any number of channels last."""
+    if options.layout or options.shape or len(stored) != 3:
+        return image_axes(stored, options)
+    if stored[0] in (1, 3, 4) and stored[2] > 4:
+        raise _first_or_last(stored)
+    return image_axes(stored, replace(options, layout="HWC"))
+
+
+def _first_or_last(shape: tuple[int, ...]) -> SourceError:
+    return SourceError(
         f"has images of shape {shape}, whose channels could come first or last. Pass --layout CHW or --layout HWC."
-        + _COUNT_LAST * (shape[1] in (1, 3) and last > 4)
+        + _COUNT_LAST * (shape[1] in (1, 3) and shape[2] > 4)
     )
 
 

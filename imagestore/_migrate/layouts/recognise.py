@@ -199,18 +199,17 @@ class _Search:
         if not isinstance(fields, Frame) and all(SPLIT.search(name) for name in chosen):
             return self._splits(fields, chosen, wanted)
         others = {name: item for name, item in fields.items() if name not in chosen}
+        others = _as_labels(others) if positional else others
         if len(chosen) == 1:
             tables = self.below(wanted)._chosen(chosen[0], fields)
             if keys is not None:
                 tables[0].keys = keys
-            self._attach(tables, _as_labels(others) if positional else others, are_columns=isinstance(fields, Frame))
+            self._attach(tables, others, are_columns=isinstance(fields, Frame))
         elif wanted != self.wanted:
             tables = self._groups({name: fields[name] for name in chosen}, wanted)
             for table in tables:
                 table.keys = table.keys if keys is None else keys
-                self._attach(
-                    [table], _as_labels(others) if positional else others, are_columns=isinstance(fields, Frame)
-                )
+                self._attach([table], others, are_columns=isinstance(fields, Frame))
         else:
             shown = "; ".join(f"{name!r} is {described(fields[name])}" for name in chosen[:8])
             raise SourceError(
@@ -311,12 +310,23 @@ def _flattened(others: dict[str, Any], table: Table | None, prefix: str = "") ->
     for name, value in others.items():
         if not isinstance(value, dict) or table is None or prefix.count(".") >= 2:
             yield prefix + name, value
-        elif isinstance(table.keys, list) and table.keys[0] in value and value.keys() <= set(table.keys):
-            yield prefix + name, [value.get(key) for key in table.keys]
+        elif (column := _by_key(name, value, table)) is not None:
+            yield prefix + name, column
         elif len(value) <= 4 * FEW:
             yield from _flattened({text_of(k): plain(v) for k, v in value.items()}, table, f"{prefix}{name}.")
         else:
             yield prefix + name, value
+
+
+def _by_key(name: str, value: dict[Any, Any], table: Table) -> list[Any] | None:
+    """A value for each image, from a dict of their keys or positions. One of class numbers looks much the same."""
+    keys: Any = table.keys
+    are_labels = bool(is_label(name))
+    if keys is None:
+        keys, fits = range(len(table)), are_labels and len(value) == len(table)
+    else:
+        fits = isinstance(keys, list) and (are_labels or 2 * len(value) > len(table))
+    return [value.get(key) for key in keys] if fits and value and value.keys() <= set(keys) else None
 
 
 def _names_fields(value: dict[Any, Any]) -> bool:

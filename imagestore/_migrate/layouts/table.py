@@ -12,7 +12,8 @@ import numpy as np
 from imagestore._errors import ImageStoreError, SourceError
 from imagestore._migrate import columns
 from imagestore._migrate.ahead import ahead
-from imagestore._migrate.layouts.axes import Axes, image_axes
+from imagestore._migrate.containers.arrays import NPY, read_npy
+from imagestore._migrate.layouts.axes import Axes, image_axes, npy_axes
 from imagestore._migrate.layouts.values import as_array, described, encoded, is_pillow, numeric_shape, plain
 from imagestore._migrate.limits import STREAMED_BYTES
 from imagestore._migrate.model import Array, Batch, Column, Findings, LazyArray, blamed
@@ -97,8 +98,8 @@ def _are_ready(images: Any, options: Options) -> bool:
 
 def _one_by_one(table: Table, items: Iterator[object], options: Options, findings: Findings) -> Iterator[Batch]:
     def is_slow(row: tuple[int, object]) -> bool:
-        is_slow = isinstance(row[1], bytes | str | dict) or bool(options.resize or options.max_side)
-        return is_slow and len(table) > 1 and not isinstance(row[1], LazyArray)
+        is_encoded_or_resized = isinstance(row[1], bytes | str | dict) or bool(options.resize or options.max_side)
+        return is_encoded_or_resized and len(table) > 1 and not isinstance(row[1], LazyArray)
 
     images: list[Array] = []
     rows: list[int] = []
@@ -131,19 +132,22 @@ def _picture(options: Options, findings: Findings, row: tuple[int, Any]) -> tupl
     if isinstance(row[1], Picture):
         return _converted(row[1], options, findings), None
     value = plain(row[1])
-    if data := encoded(value):
+    data = encoded(value)
+    if data and not data.startswith(NPY):
         picture, *more = islice(read_pictures(io.BytesIO(data), keep_alpha=wants_alpha(options)), 2)
         if more:
             raise SourceError("has several frames, where one image belongs. Save it as a file of its own.")
     elif is_pillow(value):
         picture = from_pillow(value, keep_alpha=wants_alpha(options))
     else:
-        if isinstance(value, bytes) and options.shape:
+        if data:
+            value = read_npy(partial(io.BytesIO, data), trust=False)
+        elif isinstance(value, bytes) and options.shape:
             value = np.frombuffer(value, np.uint8)
         if numeric_shape(value) is None:
             raise SourceError(f"is {'missing' if value is None else described(value)}, not an image.")
         array = as_array(value)
-        axes = image_axes(array.shape, options)
+        axes = (npy_axes if data else image_axes)(array.shape, options)
         if axes.planar:
             findings.note("channels were moved from the first axis to the last")
         return _converted(Picture(axes.arranged(array)), options, findings), None
@@ -168,5 +172,7 @@ def finished(picture: Picture, options: Options, findings: Findings) -> tuple[Pi
     """A decoded image as it will be stored, and its mode."""
     if picture.lost_transparency and not options.mode:
         findings.leave_out("which colours are transparent (--mode RGBA keeps that)")
+    if picture.lost_pictures:
+        findings.leave_out("the further pictures in a JPEG (MPO), such as a second view, a depth map or a preview")
     picture = _converted(picture, options, findings)
     return picture, mode_of(picture)

@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from imagestore._errors import SourceError
+from imagestore._migrate.columns import is_missing
+from imagestore._migrate.containers.arrays import NPY
 from imagestore._migrate.containers.parquet import frame_of
 from imagestore._migrate.limits import MAX_PIXELS, MAX_VALUE_DEPTH
 from imagestore._migrate.model import Array, LazyArray, Unusable
@@ -66,15 +68,23 @@ def _from_pandas(value: Any) -> Any:
     is_default = index.names == [None] and np.array_equal(index, np.arange(len(index)))
     if value.ndim == 1:
         if is_default or not (name := series_column(value.to_numpy(), index.to_numpy())):
-            return plain(value.to_numpy())
+            return plain(_pandas_column(value))
         value = value.to_frame(name)
-    frame = Frame({name: value[name].to_numpy() for name in value.columns})
-    if len(frame) < len(value.columns):
+    if not value.columns.is_unique:
         raise SourceError("has several columns of one name. Rename them.")
+    frame = Frame({name: _pandas_column(value[name]) for name in value.columns})
     for level, title in enumerate(() if is_default else index.names):
         title = title or ("index" if index.nlevels == 1 else f"level_{level}")
-        frame[f"{title}_index" if title in frame else title] = index.get_level_values(level).to_numpy()
+        frame[f"{title}_index" if title in frame else title] = _pandas_column(index.get_level_values(level))
     return frame
+
+
+def _pandas_column(series: Any) -> Any:
+    """With None for a gap, where pandas would give its own marker or turn whole numbers into floats."""
+    missing = np.asarray(series.isna())
+    if not missing.any() or (isinstance(series.dtype, np.dtype) and series.dtype.kind != "O"):
+        return series.to_numpy()
+    return np.where(missing, None, series.astype(object).to_numpy())
 
 
 def _whole(column: Any) -> Any:
@@ -112,12 +122,17 @@ def encoded(value: object) -> bytes | None:
     if isinstance(value, np.void) and not value.dtype.names:
         value = value.tobytes()
     if isinstance(value, bytes):
-        return value if image_format(value[:32]) else None
-    if isinstance(value, str) and len(value) > 24 and image_format(value[:32].encode("latin1", "replace")):
+        return value if _is_image_file(value[:32]) else None
+    if isinstance(value, str) and len(value) > 24 and _is_image_file(value[:32].encode("latin1", "replace")):
         return None if value.isascii() else value.encode("latin1")
     if isinstance(value, ARRAYS) and value.ndim == 1 and value.dtype == np.uint8 and len(value) > 24:
-        return value[:].tobytes() if image_format(value[:32].tobytes()) else None
+        return value[:].tobytes() if _is_image_file(value[:32].tobytes()) else None
     return None
+
+
+def _is_image_file(head: bytes) -> bool:
+    """The bytes of a .npy file count, since `export` writes Parquet so."""
+    return head.startswith(NPY) or image_format(head) is not None
 
 
 def numeric_shape(value: Any) -> tuple[int, ...] | None:
@@ -198,10 +213,6 @@ def first_items(value: Any) -> list[Any]:
 
 def length_of(value: Any) -> int | None:
     return len(value) if isinstance(value, (list, tuple, pa.Array, *ARRAYS)) else None
-
-
-def is_missing(value: object) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _kind_of_shape(shape: tuple[int, ...], options: Options) -> Kind | None:

@@ -10,14 +10,12 @@ import re
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from imagestore._errors import SourceError
+from imagestore._migrate.model import Array
 from imagestore._migrate.pickles.job import Job, Pending, Symbol, expect
 from imagestore._migrate.pickles.limits import ITEM_BYTES, MAX_DEPTH, damaged, too_deep
 from imagestore._migrate.pickles.machine import load_within
-
-Array = npt.NDArray[Any]
 
 _TYPE_CODE = re.compile(r"[biufcmMOSUV]\d{1,10}")
 _MAX_AXES = 64
@@ -78,9 +76,10 @@ def _check_nesting(job: Job, items: Any, depth: int) -> None:
 
 
 def _dtype(job: Job, code: object, align: object = False, copy: object = True) -> Pending:
-    if not _TYPE_CODE.fullmatch(expect(code, str)):
+    code = "V0" if type(code) is Symbol and code.name == "numpy.record" else expect(code, str)
+    if not _TYPE_CODE.fullmatch(code):
         raise damaged("a dtype has an unknown type code")
-    return Pending(functools.partial(_finish_dtype, code))  # type: ignore[arg-type]
+    return Pending(functools.partial(_finish_dtype, code))
 
 
 @functools.lru_cache(256)
@@ -178,11 +177,12 @@ def _from_buffer(job: Job, data: object, dtype: object, shape: object, order: ob
 
 
 def _scalar(job: Job, dtype: object, data: object) -> object:
-    if expect(dtype, np.dtype).kind == "O":
+    dtype = expect(dtype, np.dtype)
+    if dtype.kind == "O":
         return data
-    if dtype.hasobject:  # type: ignore[attr-defined]
+    if dtype.hasobject:
         return tuple(object_array(job, list(expect(data, np.ndarray).reshape(()).item())))
-    job.charge(dtype.itemsize)  # type: ignore[attr-defined]
+    job.charge(dtype.itemsize)
     return view(job, data, dtype, ())[()]
 
 
@@ -214,15 +214,10 @@ _SCALAR_TYPES = (
 )
 
 
-def _dtype_or_record(job: Job, code: object, *flags: object) -> Pending:
-    is_record = type(code) is Symbol and code.name == "numpy.record"
-    return _dtype(job, "V0" if is_record else code, *flags)
-
-
 CONSTRUCTORS: dict[str, Any] = {
     **dict.fromkeys(_CLASSES.split()),
     **{f"numpy.{name}": None for name in _SCALAR_TYPES.split()},
-    "numpy.dtype": _dtype_or_record,
+    "numpy.dtype": _dtype,
     "numpy._core._internal._convert_to_stringdtype_kwargs": _string_dtype,
 }
 for _core in ("numpy.core", "numpy._core"):

@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from imagestore._errors import SourceError
-from imagestore._migrate.pickles.arrays import Array, as_buffer, object_array
+from imagestore._migrate.model import Array
+from imagestore._migrate.pickles.arrays import as_buffer, object_array
 from imagestore._migrate.pickles.job import Internal, Job, expect
 from imagestore._migrate.pickles.limits import ITEM_BYTES, damaged
 
@@ -18,20 +20,14 @@ class _Type(Internal):
 
 
 def _alias(job: Job, name: object) -> _Type:
-    import pyarrow as pa
-
     return _Type(pa.type_for_alias(expect(name, str)[:50]))
 
 
 def _timed(kind: str, unit: object) -> _Type:
-    import pyarrow as pa
-
     return _Type(getattr(pa, kind)(expect(unit, str)[:50]))
 
 
 def _array(job: Job, parts: object) -> Array:
-    import pyarrow as pa
-
     kind, length, _nulls, offset, blocks, _children, _dictionary = expect(parts, tuple)
     kind = expect(kind, _Type).arrow
     if len(expect(blocks, list)) != kind.num_buffers:

@@ -41,10 +41,6 @@ def load_pickles(stream: BinaryIO, *, trust: bool = False) -> Iterator[object]:
 
     These are builtin containers, strings, numbers and dates, NumPy arrays (which may be read-only) and
     scalars, PIL images and `Frame`s. With `trust`, unlisted classes are imported and run.
-
-        with open("batch.pkl", "rb") as stream:
-            for batch in load_pickles(stream):
-                print(type(batch))
     """
     try:
         reader = Reader(stream)

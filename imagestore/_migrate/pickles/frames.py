@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from imagestore._errors import SourceError
-from imagestore._migrate.pickles.arrays import Array, object_array
+from imagestore._migrate.model import Array
+from imagestore._migrate.pickles.arrays import object_array
 from imagestore._migrate.pickles.job import UNBUILT, Internal, Job, Pending, check_keys, expect
 from imagestore._migrate.pickles.limits import ITEM_BYTES, damaged
 from imagestore._migrate.pickles.plain import Frame, series_column

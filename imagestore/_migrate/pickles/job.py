@@ -25,7 +25,7 @@ class Job:
 
     __slots__ = ("depth", "earned", "find", "load_persistent", "memo", "reader", "spent", "trust")
 
-    def __init__(self, reader: Reader, find: "Callable[[str, str, bool], object]", trust: bool) -> None:
+    def __init__(self, reader: Reader, find: Callable[[str, str, bool], object], trust: bool) -> None:
         self.reader = reader
         self.find = find
         self.trust = trust

@@ -8,8 +8,9 @@ import numpy as np
 import numpy.typing as npt
 
 from imagestore._errors import SourceError
+from imagestore._migrate.model import Array
 from imagestore._migrate.pickles import objects
-from imagestore._migrate.pickles.arrays import Array, as_buffer, check_shape
+from imagestore._migrate.pickles.arrays import as_buffer, check_shape
 from imagestore._migrate.pickles.job import Internal, Job, Pending, Symbol, expect
 from imagestore._migrate.pickles.limits import ITEM_BYTES, damaged
 from imagestore._migrate.pickles.machine import load_within

@@ -13,16 +13,16 @@ from imagestore._migrate.pickles.reader import Reader, allocate
 from imagestore._migrate.pickles.tensors import Bytes, Storages
 
 
-def is_torch_zip(archive: zipfile.ZipFile) -> bool:
-    """Whether `torch.save` wrote this archive."""
-    return _folder(archive) is not None
+def torch_folder(archive: zipfile.ZipFile) -> str | None:
+    """The folder that holds every member, if `torch.save` wrote this archive."""
+    names = archive.namelist()
+    folder = names[0].partition("/")[0] + "/" if names else ""
+    has_version = f"{folder}version" in names or f"{folder}.data/version" in names
+    return folder if has_version and f"{folder}data.pkl" in names else None
 
 
-def load_torch_zip(archive: zipfile.ZipFile, *, trust: bool = False) -> object:
+def load_torch_zip(archive: zipfile.ZipFile, folder: str, *, trust: bool = False) -> object:
     """The saved object, with NumPy arrays for tensors. See `load_pickles` for what may be in it."""
-    folder = _folder(archive)
-    if folder is None:
-        raise SourceError("the archive has no data.pkl, so torch.save did not write it")
 
     def fetch(key: str, size: int) -> Bytes:
         try:
@@ -57,11 +57,3 @@ def load_torch_zip(archive: zipfile.ZipFile, *, trust: bool = False) -> object:
         raise
     except Exception as error:
         raise explain(error) from error
-
-
-def _folder(archive: zipfile.ZipFile) -> str | None:
-    names = archive.namelist()
-    folder = names[0].partition("/")[0] + "/" if names else ""
-    if f"{folder}data.pkl" in names and (f"{folder}version" in names or f"{folder}.data/version" in names):
-        return folder
-    return None

@@ -16,6 +16,7 @@ class Picture(NamedTuple):
     pixels: Array
     bits: int | None = None  # where the file has fewer than the dtype: 1, 2 or 4
     lost_transparency: bool = False
+    lost_pictures: bool = False  # the others in an MPO
 
 
 def mode_of(picture: Picture) -> str:

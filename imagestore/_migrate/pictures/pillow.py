@@ -45,7 +45,7 @@ def read_with_pillow(stream: BinaryIO, kind: str, *, keep_alpha: bool = False) -
         picture = from_pillow(image, keep_alpha=keep_alpha)
         if (bits := _NARROW_PNG.get(raw_mode)) and picture.pixels.ndim == 2:
             picture = picture._replace(pixels=picture.pixels // np.uint8(255 // (2**bits - 1)), bits=bits)
-        yield picture
+        yield picture._replace(lost_pictures=True) if "mp" in image.info else picture
 
 
 def from_pillow(image: Any, *, keep_alpha: bool = False) -> Picture:

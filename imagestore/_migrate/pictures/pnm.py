@@ -9,7 +9,7 @@ import numpy as np
 from imagestore._errors import SourceError
 from imagestore._migrate.limits import check_pixels
 from imagestore._migrate.pictures.convert import Picture
-from imagestore._migrate.pictures.pillow import read_with_pillow
+from imagestore._migrate.pictures.pillow import opened, read_with_pillow
 
 _NUMBER = rb"(?:\s|#[^\n]*\n)+(\d{1,9})"
 _HEADER = re.compile(rb"\s*P([2356])" + _NUMBER * 3 + rb"\s")
@@ -18,6 +18,9 @@ _HEADER = re.compile(rb"\s*P([2356])" + _NUMBER * 3 + rb"\s")
 def read_pnm(stream: BinaryIO) -> Iterator[Picture]:
     data = stream.read()
     if data[:2] in (b"P1", b"P4"):
+        image = opened(stream, "PNM")
+        if data[:2] == b"P4" and data[image.tile[0].offset + -(-image.width // 8) * image.height :].strip():
+            raise SourceError("is a PBM file with more after its first image. Split it, as with pamsplit.")
         yield from read_with_pillow(stream, "PNM")
         return
     position, end = 0, len(data.rstrip())

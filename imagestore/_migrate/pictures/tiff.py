@@ -6,12 +6,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from imagestore._errors import MissingExtraError, SourceError
+from imagestore._errors import SourceError, needs_extra
 from imagestore._migrate.limits import check_pixels
 from imagestore._migrate.pictures.convert import Picture, upright
 from imagestore._migrate.pictures.pillow import from_pillow, opened
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE = range(4)
+_UNASSOCIATED_ALPHA = 2
 
 
 def read_tiff(stream: BinaryIO) -> Iterator[Picture]:
@@ -21,6 +22,10 @@ def read_tiff(stream: BinaryIO) -> Iterator[Picture]:
         _check_whole(file)
         for number in range(len(file.pages)):
             page: Any = file.pages.get(number, aspage=True)
+            if page.subifds and not all(inner.is_reduced for inner in page.pages):
+                raise SourceError(
+                    "keeps its full image below a preview, as a camera's raw file does. Export it as a plain TIFF."
+                )
             if page.is_reduced and number:
                 continue  # a preview of an earlier page
             check_pixels(page.imagelength * page.imagedepth, page.imagewidth * -(-page.samplesperpixel // 4))
@@ -54,12 +59,9 @@ def _page(page: Any, stream: BinaryIO, number: int) -> Picture:
     except (ValueError, NotImplementedError, ImportError) as error:
         if "imagecodecs" not in str(error):
             raise
-        if (bits in (1, 8) and page.samplesperpixel <= 4) or (bits in (16, 32) and page.samplesperpixel == 1):
+        if _pillow_is_exact(page, bits):
             return _through_pillow(page, stream, number)
-        raise MissingExtraError(
-            f"is a compressed {bits}-bit TIFF that needs a further decoder to keep every bit: "
-            "pip install 'imagestore[codecs]'"
-        ) from error
+        raise needs_extra("codecs", f"is a compressed {bits}-bit TIFF; to keep every bit, reading it") from error
     pixels = np.moveaxis(pixels[:, 0], 0, 2).reshape(page.imagelength, page.imagewidth, -1)
     pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels
     pixels = pixels.astype(np.uint8) if bits == 1 else pixels
@@ -71,6 +73,19 @@ def _page(page: Any, stream: BinaryIO, number: int) -> Picture:
     if page.photometric == _WHITE_IS_ZERO and bits <= 8 and pixels.dtype == np.uint8:
         pixels = np.uint8(2**bits - 1) - pixels
     return Picture(upright(pixels, orientation), bits if bits in (1, 2, 4) else None)
+
+
+def _pillow_is_exact(page: Any, bits: int) -> bool:
+    """In other pages it swaps bytes, drops a sign or a channel, or divides by alpha."""
+    is_unsigned = page.dtype.kind in "bu"
+    if page.samplesperpixel > 1:
+        has_rgb_or_rgba = (page.samplesperpixel, *page.extrasamples) in ((3,), (4, _UNASSOCIATED_ALPHA))
+        return bits == 8 and is_unsigned and page.photometric == _RGB and has_rgb_or_rgba
+    if bits in (1, 8):
+        return is_unsigned
+    if page.photometric != _BLACK_IS_ZERO or (bits, page.dtype.kind) == (16, "f"):
+        return False
+    return (bits == 16 and is_unsigned) or (bits in (16, 32) and page.parent.byteorder == "<")
 
 
 def _through_pillow(page: Any, stream: BinaryIO, number: int) -> Picture:

@@ -1,4 +1,4 @@
-"""Checks that the feed's options share."""
+"""Checks of the kinds of option that many functions take."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,12 +8,14 @@ import numpy as np
 from imagestore._errors import BadTypeError, BadValueError
 
 
-def whole(name: str, value: Any, least: int | None = None) -> int:
+def whole(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
     """An option that must be an int."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise BadTypeError(f"{name} must be an int, not {value!r:.60}.")
     if least is not None and value < least:
         raise BadValueError(f"{name} must be at least {least}, not {value}.")
+    if most is not None and value > most:
+        raise BadValueError(f"{name} must be at most {most}, not {value}.")
     return int(value)
 
 

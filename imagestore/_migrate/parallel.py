@@ -1,0 +1,147 @@
+"""`steps` on workers. They put the pixels in the spool and send back the rest, which is replayed in order.
+
+The run that takes these steps is the serial one, and so gives the same ids, order and columns.
+"""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from imagestore import _memory
+from imagestore._errors import BadTypeError, BadValueError, MissingExtraError, SourceError, WorkerError
+from imagestore._migrate.ahead import on_one_thread
+from imagestore._migrate.decode import Decoded
+from imagestore._migrate.model import Batch, Findings, Source
+from imagestore._migrate.options import Options
+from imagestore._migrate.record import Known
+from imagestore._migrate.resume import ChangedError
+from imagestore._migrate.samples import Samples
+from imagestore._migrate.steps import ManySamples, OneFile, Step, runs, steps
+from imagestore._migrate.target import Target
+from imagestore._workers import Workers
+from imagestore._write.encode import Coding
+from imagestore._write.spool import SpoolFile, SpoolOutput, unseen
+from imagestore._write.spooled import Spooled
+
+# Some tenths of a second of decoding, against the milliseconds that a call costs.
+JOB_FILES = 128
+_JOB_BYTES = 8 << 20
+_JOBS_A_WORKER = 3
+_LARGE_FILE = 1 << 30  # bytes; one of these for each worker fills the spool enough
+_JOBS_UNSETTLED = 4  # until the store has chosen its tiles, pixels may be spooled in vain
+
+
+@dataclass(slots=True)
+class _Replay:
+    """What decoding one file gave."""
+
+    batches: list[Batch]
+    findings: Findings
+    error: Exception | None = None
+
+    def __call__(self) -> Decoded:
+        return self._batches(), self.findings
+
+    def _batches(self) -> Iterator[Batch]:
+        yield from self.batches
+        if self.error:
+            raise self.error
+
+
+@dataclass
+class _Result:
+    """Not a tuple, whose items Dask would pickle apart: all its batches must share the one `file`."""
+
+    file: SpoolFile
+    outcomes: list[_Replay | Samples]
+
+
+def steps_on(
+    workers: Workers, target: Target, files: Iterable[Known], options: Options, *, one_by_one: bool = False
+) -> Iterator[Step]:
+    spool = target.spool
+    running: deque[tuple[list[Known], Callable[[], _Result]]] = deque()
+
+    def finish(keep: int) -> Iterator[Step]:
+        while len(running) > keep:
+            job, wait = running.popleft()
+            try:
+                result = wait()
+            except WorkerError as error:
+                paths = " to ".join(dict.fromkeys((job[0].source.path, job[-1].source.path)))
+                raise WorkerError(f"Cannot migrate {paths}. {error}") from error
+            if spool:
+                spool.adopt(result.file)
+            yield from _replayed(job, result)
+
+    for job in _jobs(files):
+        field = target.field
+        coding = Coding.of(field) if field and field.layout else None
+        call = partial(_decode, job, options, one_by_one, spool.folder if spool else None, coding or Coding())
+        running.append((job, workers.submit(call)))
+        ahead = workers.count * (1 if job[-1].source.size > _LARGE_FILE else _JOBS_A_WORKER)
+        yield from finish(min(ahead, _JOBS_UNSETTLED) if spool and not coding else ahead)
+    yield from finish(0)
+
+
+def _jobs(files: Iterable[Known]) -> Iterator[list[Known]]:
+    job: list[Known] = []
+    size = 0
+    for are_samples, run in runs(files):
+        for some in [list(run)] if are_samples else ([known] for known in run):
+            job += some
+            size += sum(known.source.size for known in some)
+            if len(job) >= JOB_FILES or size >= _JOB_BYTES:
+                yield job
+                job, size = [], 0
+    if job:
+        yield job
+
+
+def _replayed(job: list[Known], result: _Result) -> Iterator[Step]:
+    first = 0
+    for outcome in result.outcomes:
+        if isinstance(outcome, Samples):
+            yield ManySamples(job[first : first + len(outcome.batch)], outcome)
+            first += len(outcome.batch)
+        else:
+            yield OneFile(job[first], outcome)
+            first += 1
+
+
+def _decode(job: list[Known], options: Options, one_by_one: bool, folder: Path | None, coding: Coding) -> _Result:
+    """A worker's part."""
+    for known in job:  # or each small read would wait its turn behind the segments' writes
+        if 0 < known.source.size <= _JOB_BYTES:
+            _memory.will_read(known.source.path)
+    outcomes: list[_Replay | Samples] = []
+    with on_one_thread(), contextlib.closing(SpoolOutput(folder)) as output:
+
+        def spooled(source: Source, batch: Batch) -> Batch:
+            try:
+                return replace(batch, images=Spooled(batch.images, coding, output))
+            except (BadTypeError, BadValueError) as error:
+                raise SourceError(f"{source.path}: {error}") from error
+
+        for step in steps(job, options, one_by_one=one_by_one):
+            if isinstance(step, OneFile):
+                outcomes.append(_recorded(step, spooled))
+            else:
+                outcomes.append(step.samples._replace(batch=spooled(step.files[0].source, step.samples.batch)))
+    return _Result(output.file, outcomes)
+
+
+def _recorded(step: OneFile, spooled: Callable[[Source, Batch], Batch]) -> _Replay:
+    source, replay = step.known.source, _Replay([], Findings())
+    try:
+        batches, replay.findings = step.start()
+        replay.batches += map(partial(spooled, source), batches)
+    except (SourceError, MissingExtraError, ChangedError) as error:
+        if source.size >= 0 and not os.path.exists(source.path):  # no fault of the file, so never skipped
+            raise unseen(source.path) from None
+        replay.error = type(error)(*error.args)  # without its traceback, which holds pixels
+    return replay

@@ -1,0 +1,64 @@
+"""Checking the arguments of an append against one another, and against the store at `where`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from imagestore._errors import BadValueError
+from imagestore._index.ids import Ids, check_unique, id_at, parse_ids, to_arrow
+from imagestore._index.table import MISSING, Index
+from imagestore._layout import MAIN_FIELD
+from imagestore._manifest import FieldEntry
+from imagestore._write.batch import Appendable, Batch
+from imagestore._write.fields import check_further_fields
+from imagestore._write.spooled import SpooledBatch
+
+
+def batches_by_field(
+    images: Any, further: Any, ids: Ids | None, layout: str | None, fields: dict[str, FieldEntry], where: str
+) -> dict[str, Appendable]:
+    """A batch of the same length for each field."""
+    check_further_fields(further, "masks")
+    main = images if isinstance(images, SpooledBatch) else Batch(images, layout, fields[MAIN_FIELD].shape)
+    batches: dict[str, Appendable] = {MAIN_FIELD: main}
+    for name, given in further.items():
+        given = _in_order_of(ids, name, given) if isinstance(given, Mapping) else given
+        batches[name] = Batch(given, layout, fields[name].shape if name in fields else None, count=len(main))
+        if len(batches[name]) != len(main):
+            raise BadValueError(f"Field {name!r} has {len(batches[name])} images for {len(main)}. Give one each.")
+    unknown = batches.keys() - fields.keys() if fields[MAIN_FIELD].rows else set()
+    if len(main) and (unknown or fields.keys() - batches.keys()):
+        raise BadValueError(
+            f"Each row of {where} has the fields {list(fields)}, and this batch has {list(batches)}. "
+            "Pass the same ones, as in fields={'mask': masks}."
+        )
+    return batches
+
+
+def _in_order_of(ids: Ids | None, name: str, images: Mapping[Any, Any]) -> list[Any]:
+    wanted = [] if ids is None else to_arrow(parse_ids(ids)).to_pylist()
+    if odd := images.keys() ^ set(wanted):
+        raise BadValueError(f"Field {name!r} is a mapping, so its keys must be the batch's ids, unlike {odd.pop()!r}.")
+    return [images[id_] for id_ in wanted]
+
+
+def new_ids(ids: Ids | None, count: int, index: Index, next_id: int, where: str) -> Ids:
+    """The ids of a batch of `count`: those given, if they are free, or else the next ones."""
+    if ids is None:
+        if index.has_string_ids and count:
+            raise BadValueError(f"{where} has string ids, which cannot count up. Pass ids.")
+        if next_id + count > 2**63:
+            raise BadValueError(f"Ids of {where} cannot count up past int64. Pass ids.")
+        return np.arange(count) + min(next_id, 2**63 - 1)
+    if len(ids) != count:
+        raise BadValueError(f"There are {len(ids)} ids for {count} images. Give one for each.")
+    if count and index.schema.types[0] not in (pa.null(), to_arrow(ids).type):
+        kind = "string" if index.has_string_ids else "int"
+        raise BadValueError(f"{where} has {kind} ids, unlike {id_at(ids, 0)!r}. Convert the new ones.")
+    check_unique(ids, "Give each image its own, or leave ids out.")
+    taken = np.flatnonzero(index.find(ids) != MISSING)
+    if len(taken):
+        raise BadValueError(f"The id {id_at(ids, taken[0])!r} is already in {where}. Use another, or delete it first.")
+    return ids
