@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -62,6 +63,7 @@ class OneByOne(Ours):
 def run(folder: Path, quick: bool) -> Iterator[Result]:
     images, rounds = Images(400 if quick else 24_000), 2 if quick else 11
     turns = {"rounds": rounds} if quick else {"rounds": rounds, "seconds": 0.2, "warm_up": 4}
+    kept_rounds = 20 if quick else 500
     large, small = {"batch": 4096, **turns}, {"batch": 256, **turns}
 
     def against(work: str, ours: object, other: object, sizes: dict[str, float], target: float) -> Result:
@@ -75,7 +77,8 @@ def run(folder: Path, quick: bool) -> Iterator[Result]:
                 yield in_new_process(_whole_batches, name, ours.path, pickles.path, images, rounds)
                 yield against(f"{name}: a box per id, batch 4,096, against loop and stack", ours, loop, large, 5)
                 yield against(f"{name}: the same at batch 256", ours, loop, small, 3)
-                yield from in_new_process(_keeping_thumbnails, name, ours.path, images, 20 if quick else 500)
+                yield from in_new_process(_keeping_thumbnails, name, ours.path, images, kept_rounds)
+                yield in_new_process(_keeping_blanks, name, images, kept_rounds)
                 ours.kind = with_numpy
                 yield against(f"{name}: the NumPy gather at batch 4,096", ours, loop, large, 2)
 
@@ -125,22 +128,32 @@ def _repeat(action: Callable[[], object], calls: int) -> None:
         action()
 
 
-def _keeping_thumbnails(name: str, path: Path, images: Images, rounds: int) -> list[Result]:
-    store, kept, seconds = Ours(path, images).store, [], np.zeros(rounds)
-    region = Region(top=0, left=0, height=50, width=50)
+def _keeping(make: Callable[[np.ndarray], np.ndarray], images: Images, rounds: int) -> tuple[Result, float]:
+    """How much rounds slow down whose results are all kept, and how many live allocations each adds."""
+    kept, seconds = [], np.zeros(rounds)
     for turn in range(6):  # so that page faults do not flatter the ratio by slowing the first rounds
-        store.crop(_batch_ids(images, turn)[1], region)
+        make(_batch_ids(images, turn)[1])
     blocks = sys.getallocatedblocks()
     for turn in range(rounds):
         ids = _batch_ids(images, turn)[1]
-        seconds[turn] = timed(lambda ids=ids: kept.append(store.crop(ids, region)))
+        seconds[turn] = timed(lambda ids=ids: kept.append(make(ids)))
     growth = (sys.getallocatedblocks() - blocks) / rounds
     first, last = np.median(seconds[: rounds // 10]), np.median(seconds[-rounds // 10 :])
-    work, detail = (
-        f"{name}: keeping {sum(map(len, kept)):,} thumbnails",
-        {"ms a round": f"{first * 1e3:.2f}, {last * 1e3:.2f}"},
-    )
+    detail = {"ms a round": f"{first * 1e3:.2f}, {last * 1e3:.2f}"}
+    return Result(f"keeping {sum(map(len, kept)):,}", last / first, detail=detail), growth
+
+
+def _keeping_thumbnails(name: str, path: Path, images: Images, rounds: int) -> list[Result]:
+    store, region = Ours(path, images).store, Region(top=0, left=0, height=50, width=50)
+    slowing, growth = _keeping(lambda ids: store.crop(ids, region), images, rounds)
+    work = f"{name}: {slowing.work} thumbnails"
     return [
-        Result(f"{work}, last tenth of the rounds against first", last / first, at_most=1.1, detail=detail),
+        replace(slowing, work=f"{work}, last tenth of the rounds against first", at_most=1.1),
         Result(f"{work}, growth of live allocations", growth, "a round", at_most=10),
     ]
+
+
+def _keeping_blanks(name: str, images: Images, rounds: int) -> Result:
+    """The control: the same rounds with no store, which leaves only the cost of fresh memory."""
+    slowing, _ = _keeping(lambda ids: np.full((len(ids), 50, 50), 1, np.uint8), images, rounds)
+    return replace(slowing, work=f"{name}: the control, {slowing.work} blanks that NumPy only fills")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from bench.contenders import Contender
 from bench.data import Images
-from bench.harness import CAN_EVICT, bytes_read, evict, new_process
+from bench.harness import CAN_EVICT, bytes_read, evict, new_process, settle
 from imagestore._memory import private_bytes
 
 _here: dict[str, Any] = {}  # what a contender's own process keeps between calls
@@ -118,8 +118,7 @@ def entered(kind: type[Contender], folder: Path, images: Images) -> Iterator[Ent
     path.mkdir()
     with new_process() as process:
         process.submit(kind.write, path, images).result()
-    if hasattr(os, "sync"):
-        os.sync()  # or its writes would slow the first rounds
+    settle()
     with new_process() as process:
         yield Entrant(kind, path, images, process)
     shutil.rmtree(path)

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +17,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
+
+from imagestore._memory import private_bytes
 
 T = TypeVar("T")
 
@@ -76,6 +79,25 @@ def alternate(contenders: Mapping[str, Callable[[], object]], rounds: int) -> di
     return timings
 
 
+def peak_private_bytes(action: Callable[[], object]) -> int:
+    """The most memory that this whole process holds during a call, sampled every two milliseconds."""
+    peak, done = 0, threading.Event()
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.002):
+            peak = max(peak, private_bytes())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        action()
+    finally:
+        done.set()
+        watcher.join()
+    return peak
+
+
 def new_process() -> ProcessPoolExecutor:
     """One fresh Python process to submit calls to."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -93,6 +115,12 @@ def write_and_sync(path: Path, data: Any) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+
+
+def settle() -> None:
+    """Keep the writing of a suite's data out of its timings."""
+    if hasattr(os, "sync"):
+        os.sync()
 
 
 def bytes_read() -> int | None:

@@ -3,15 +3,13 @@
 import os
 import pickle
 import shutil
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 import imagestore
-from bench.harness import Result, Timing, in_new_process, timed, write_and_sync
-from imagestore._memory import private_bytes
+from bench.harness import Result, Timing, in_new_process, peak_private_bytes, settle, timed, write_and_sync
 
 
 def run(folder: Path, quick: bool) -> Iterator[Result]:
@@ -72,21 +70,7 @@ def _batches(folder: Path, files: int, images: int) -> Iterator[Result]:
 
 
 def _peak_private(sources: list[Path], store: Path) -> int:
-    """The whole process's, imports included, sampled every two milliseconds."""
-    peak, done = 0, threading.Event()
-
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.002):
-            peak = max(peak, private_bytes())
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        imagestore.migrate(sources, store).close()
-    finally:
-        done.set()
-        watcher.join()
+    peak = peak_private_bytes(lambda: imagestore.migrate(sources, store).close())
     shutil.rmtree(store)
     return peak
 
@@ -116,8 +100,7 @@ def _samples(folder: Path, files: int) -> Iterator[Result]:
         shard.mkdir(parents=True)
     for number, path in enumerate(paths):
         Path(path).write_bytes(dumps[number % 1000])
-    if hasattr(os, "sync"):
-        os.sync()  # or the first fsync on the clock would pay for writing the sources
+    settle()
 
     def unpickle(_: Path) -> None:
         for path in paths:

@@ -1,6 +1,5 @@
 """Feeding a training run, beside PyTorch's usual datasets and Parquet."""
 
-import os
 import pickle
 import warnings
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,7 @@ import pyarrow.parquet as pq
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, get_worker_info
 
-from bench.harness import Result, alternate, in_new_process
+from bench.harness import Result, alternate, in_new_process, settle
 from imagestore import ImageStore, RandomCrop, RandomResizedCrop, Region
 from imagestore._memory import cores, private_bytes
 from imagestore.torch import FeedDataset, FeedLoader, ImageDataset
@@ -30,12 +29,6 @@ def run(folder: Path, quick: bool) -> Iterator[Result]:
 def drain(batches: Iterable) -> None:
     for _ in batches:
         pass
-
-
-def settle() -> None:
-    """Keep the writing of a suite's data out of its timings."""
-    if hasattr(os, "sync"):
-        os.sync()
 
 
 class FilePerSample(Dataset):
