@@ -1,5 +1,7 @@
 """Labels from a sibling file or a CSV."""
 
+import gzip
+import lzma
 import random
 
 import numpy as np
@@ -43,6 +45,13 @@ def test_a_csv_as_spreadsheets_save_it_reads_like_a_clean_one(name, photos, migr
     assert (column(store, "label"), column(store, "weight")) == (["cat", "Möwe", "dog"], [0.5, 2.5, None])
 
 
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress])
+def test_a_compressed_csv(compress, photos, migrate):
+    labels = write(photos / "labels.csv.z", compress(CLEAN.encode()))
+    assert column(migrate(photos, labels=labels), "label") == ["cat", "Möwe", "dog"]
+    assert run("verify", photos.parent / "store.zarr", "--against", photos)[0] == 0
+
+
 @pytest.mark.parametrize(
     "text", ["2.png,7\n03.png,8\n1.png,6\n", "2.png 7\n03.png 8\n1.png 6", "6\n7\n8", "label\n6\n7\n8"]
 )
@@ -56,6 +65,9 @@ def test_without_a_header_or_without_names(text, photos, migrate, tmp_path):
         ("label\n1\n2\n", "2 labels for 3 images"),
         ("6\n7\n8\n9\n", "4 labels for 3 images"),
         ("file,label\na.png,1\nb.png,2\nc.png,3\n", "no image has that name"),
+        ("id,label\nP2,1\nP1,2\nP3,3\n", "'P2' in its column 'id'.*such as '1.png'"),
+        ("image_id,label\n1002,1\n1001,2\n1007,3\n", "1002 in its column 'image_id'.*such as '1.png'"),
+        ("P2,1\nP1,2\nP3,3\n", "'P2' in its column 'column_1'"),
         ("file,label\n1.png,1\n1.png,2\n", "two different rows for 1.png"),
         ("file,label\n1.png,a\n2.png,b,c\n03.png,d\n", "line 3"),
         ('file,label\n1.png,"a\n2.png,b\n', "never closed"),
@@ -67,6 +79,19 @@ def test_labels_that_do_not_line_up_are_refused(text, message, photos, migrate, 
     with pytest.raises(ImageStoreError, match=f"l.csv: .*{message}"):
         migrate(photos, labels=write(tmp_path / "l.csv", text.encode()))
     assert column(migrate(photos, labels=[4, 5, 6]), "label") == [4, 5, 6]
+
+
+@pytest.mark.parametrize(("keys", "example"), [("abc", "'a'"), ([7, 5, 6], "7"), ([0.5, 1.5, 2.5], "0.5")])
+def test_ids_that_are_not_the_images_keys_are_refused(keys, example, migrate):
+    with pytest.raises(ImageStoreError, match=f"'P2' in its column 'id'.*such as {example}"):
+        migrate(dict(zip(keys, A, strict=False)), labels={"id": ["P2", "P1", "P3"], "label": [4, 5, 6]})
+
+
+def test_order_decides_where_only_one_side_has_names(photos, migrate, tmp_path):
+    arrays = [dump(tmp_path / "1.pkl", A[:2]), dump(tmp_path / "2.pkl", [A[2]])]
+    assert column(migrate(arrays, "arrays", labels={"id": ["P2", "P1", "P3"], "label": Y[:3]}), "label") == Y[:3]
+    for other in ({"id": [11, 12, 13]}, {"patient": ["P2", "P1", "P3"]}, {"class_name": ["cat", "dog", "cat"]}):
+        assert column(migrate(photos, next(iter(other)), labels=other | {"label": Y[:3]}), "label") == Y[:3]
 
 
 def test_rows_and_images_without_a_partner_are_reported(photos, tmp_path):

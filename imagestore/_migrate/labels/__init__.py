@@ -12,16 +12,17 @@ import pyarrow.compute as pc
 from imagestore._describe import counted
 from imagestore._errors import PathNotFoundError, SourceError
 from imagestore._migrate import columns
-from imagestore._migrate.containers import is_text_file
+from imagestore._migrate.containers import is_text_file, streams
 from imagestore._migrate.fingerprint import checksum_of_bytes
+from imagestore._migrate.labels.order import require_in_order
+from imagestore._migrate.labels.spellings import ID_HEADER, SUFFIX, as_text, spellings
 from imagestore._migrate.labels.spreadsheet import is_number, odd_one_out, read_rows, typed
 from imagestore._migrate.labels.values import label_columns, read_label_columns
+from imagestore._migrate.limits import expanded_limit
 from imagestore._migrate.model import Findings, blaming
 
-_ID_HEADER = re.compile(r"(.*[ _.-])?(id|key|index|idx|file|filename|name|path|image|img|imageid)|", re.IGNORECASE)
 _USUAL_HEADER = re.compile(r"(label|class|target|category|y)s?", re.IGNORECASE)
 _ROW_NUMBERS = ("", "index")  # as pandas calls them
-_SUFFIX = r"\.[A-Za-z][A-Za-z0-9]{1,5}$"
 
 
 class _Match(NamedTuple):
@@ -49,14 +50,18 @@ class Labels:
             raise PathNotFoundError(f"There is no file {path!r} for --labels (looking from {os.getcwd()}).")
         with blaming(path), open(path, "rb") as file:
             data = file.read()
+            checksum = checksum_of_bytes(data)
+            if not is_text_file(data) and (compression := streams.compression_of(data)):
+                limit = None if trust else expanded_limit(len(data))
+                with streams.expanded(io.BytesIO(data), compression, limit) as inner:
+                    data = inner.read()
             if data.startswith(b"PK") and b"xl/workbook" in data:
                 raise SourceError("is an Excel workbook. Save the sheet as CSV.")
             if not is_text_file(data):
-                table = read_label_columns(io.BytesIO(data), trust=trust)
-                return cls(path, table=table, checksum=checksum_of_bytes(data))
+                return cls(path, table=read_label_columns(io.BytesIO(data), trust=trust), checksum=checksum)
             if re.match(rb'\s*(\{\s*"|\[)', data):
                 raise SourceError("is JSON. Save the labels as CSV, with a column of file names or keys.")
-            return cls(path, cells=read_rows(data), checksum=checksum_of_bytes(data))
+            return cls(path, cells=read_rows(data), checksum=checksum)
 
     def columns_for(self, images: Any, findings: Findings) -> dict[str, Any]:
         """A value or a null for each row of `images`, a table of `source`, `key` and the sources' columns."""
@@ -69,7 +74,7 @@ class Labels:
                 if columns.is_text(values.type) and (odd := odd_one_out(values.drop_null().to_pylist())):
                     findings.note(f"the column {name!r} was kept as text, since {odd!r} is not a plain number")
             if match is None:
-                self._check_order(table, count, images)
+                require_in_order(table, images)
                 findings.note("labels were matched to the images by their order")
                 return _renamed(table)
             name = list(table)[match.column]
@@ -96,22 +101,22 @@ class Labels:
             return [
                 pa.array([cell or None for cell in column], pa.string()) for column in zip(*self.cells, strict=True)
             ]
-        return [_as_text(values) for values in (self.table or {}).values()]
+        return [as_text(values) for values in (self.table or {}).values()]
 
     def _best_match(self, images: Any) -> _Match | None:
         texts = self._texts()
         if len(texts) < 2:
             return None
         best = None
-        has_id = any(_ID_HEADER.fullmatch(header) for header in self._headers() if header not in _ROW_NUMBERS)
+        has_id = any(ID_HEADER.fullmatch(header) for header in self._headers() if header not in _ROW_NUMBERS)
         for column, (header, text) in enumerate(zip(self._headers(), texts, strict=True)):
-            is_id = bool(_ID_HEADER.fullmatch(header)) or (column == 0 and is_number(header))
+            is_id = bool(ID_HEADER.fullmatch(header)) or (column == 0 and is_number(header))
             if text is None or (column and not is_id and _are_numbers(text[1:])):
                 continue
             # Or the class "cat" would pass for the name of cat.npy.
-            if not is_id and has_id and not pc.any(pc.match_substring_regex(text, _SUFFIX)).as_py():
+            if not is_id and has_id and not pc.any(pc.match_substring_regex(text, SUFFIX)).as_py():
                 continue
-            for names, wanted in _spellings(text, images, with_keys=is_id or not _are_numbers(text[1:])):
+            for names, wanted in spellings(text, images, with_keys=is_id or not _are_numbers(text[1:])):
                 rows = pc.index_in(wanted, value_set=names, skip_nulls=True)
                 found = len(rows) - rows.null_count
                 if found > (best.images if best else 0):
@@ -131,13 +136,13 @@ class Labels:
         first, *rest = self.cells[:50]
         if match is not None and pc.min(match.rows).as_py() == 0:
             return False
-        if any(map(is_number, first)) and not any(_ID_HEADER.fullmatch(cell) for cell in first):
+        if any(map(is_number, first)) and not any(ID_HEADER.fullmatch(cell) for cell in first):
             return False
         if match is not None:  # the first row names no image: a header, unless it names a file
-            return not re.search(_SUFFIX, first[match.column])
+            return not re.search(SUFFIX, first[match.column])
         above_numbers = any(all(is_number(row[i]) for row in rest) for i in range(len(first))) and bool(rest)
         repeats = any(cell == row[i] for row in rest for i, cell in enumerate(first))
-        is_usual = any(_USUAL_HEADER.fullmatch(cell) or _ID_HEADER.fullmatch(cell) for cell in first)
+        is_usual = any(_USUAL_HEADER.fullmatch(cell) or ID_HEADER.fullmatch(cell) for cell in first)
         return above_numbers or is_usual or (len(self.cells) == images + 1 and not repeats)
 
     def _table(self, first_row: int) -> dict[str, Any]:
@@ -152,90 +157,10 @@ class Labels:
             table[name] = typed([row[column] for row in self.cells[first_row:]])
         return table
 
-    def _check_order(self, table: dict[str, Any], count: int, images: Any) -> None:
-        for name, values in table.items():
-            if count and columns.is_text(values.type) and re.search(_SUFFIX, values[0].as_py() or ""):
-                raise SourceError(
-                    f"names files such as {values[0]} in its column {name!r}, and no image has that name."
-                )
-            if name.lower() in ("id", "key") and count == len(images) and _contradicts_order(values, images["key"]):
-                raise SourceError(
-                    f"has values in its column {name!r} that are neither the images' keys nor a count from 0 or "
-                    "from 1. Give each image's key there; if the rows are in the images' order, rename the column."
-                )
-        if count != len(images):
-            raise SourceError(
-                f"has {count:,} labels for {len(images):,} images, and no column that names the images. "
-                "Add a column of file names or keys, or give one label an image."
-            )
-
-
-def _contradicts_order(ids: Any, keys: Any) -> bool:
-    """Whether ids that did not match the images' keys look meant to: they are a shuffled count, or many are keys."""
-    if not pa.types.is_integer(ids.type) or ids.null_count or not len(ids):
-        return False
-    numbers, known = ids.to_pylist(), keys.to_pylist()
-    counting = [*range(min(numbers), min(numbers) + len(numbers))]
-    if numbers in (counting, known):
-        return False
-    return sorted(numbers) == counting or 2 * len(set(numbers) & set(known)) >= len(numbers)
-
 
 def _renamed(table: dict[str, Any]) -> dict[str, Any]:
     return {f"original_{name}" if columns.is_reserved(name) else name: values for name, values in table.items()}
 
 
-def _as_text(values: Any) -> Any:
-    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-    return values.cast(pa.string()) if columns.is_text(values.type) or pa.types.is_integer(values.type) else None
-
-
 def _are_numbers(text: Any) -> bool:
     return bool(pc.all(pc.match_substring_regex(text, r"^[-+.,0-9]+$")).as_py())
-
-
-def _spellings(text: Any, images: Any, *, with_keys: bool) -> list[tuple[Any, Any]]:
-    """Pairs of the file's names and the images' names, spelled alike, from the most exact to the least."""
-    names = _path(text)
-    pairs = []
-    for column in images.column_names:
-        wanted = _as_text(images[column])
-        if wanted is None or (column == "key" and not with_keys):
-            continue
-        if column not in ("source", "key") and not _ID_HEADER.fullmatch(column.removesuffix("s")):
-            continue
-        wanted = _path(wanted)
-        if not columns.is_text(images[column].type):
-            # Numbered keys must be unique and all be listed: 1..N beside 0..N-1 would shift every label.
-            if pc.count_distinct(wanted).as_py() == len(wanted) and pc.all(pc.is_in(wanted, names)).as_py():
-                pairs.append((names, wanted))
-            continue
-        shortest = pc.count_distinct(wanted).as_py()
-        for shorten in (_same, _tail, _base, _stem):
-            short = shorten(wanted)
-            if pc.count_distinct(short).as_py() == shortest:  # or cat/1.png would get the row of dog/1.png
-                pairs.append((shorten(names), short))
-    return pairs
-
-
-def _path(text: Any) -> Any:
-    text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\\", "/")
-    return pc.replace_substring_regex(text, r"^(\./)+", "")
-
-
-def _same(text: Any) -> Any:
-    return text
-
-
-def _tail(text: Any) -> Any:
-    return pc.replace_substring_regex(text, r"^.*/([^/]*/[^/]*)$", r"\1")
-
-
-def _base(text: Any) -> Any:
-    return pc.replace_substring_regex(text, r"^.*/", "")
-
-
-def _stem(text: Any) -> Any:
-    """Also without case and leading zeros, both of which spreadsheets change."""
-    stem = pc.utf8_lower(pc.replace_substring_regex(_base(text), _SUFFIX, ""))
-    return pc.replace_substring_regex(stem, r"^0+([0-9]+)$", r"\1")

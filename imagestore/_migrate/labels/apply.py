@@ -23,7 +23,7 @@ def apply_labels(labels: Labels, names: Any, target: Target, unwritten: list[Any
     first = before if names[:1].to_pylist() == [IN_MEMORY] else 0
     if store is None or target.is_dry_run:
         earlier = [] if store is None else [_identities(store._selection.snapshot.index, first)]
-        parts = [*earlier, *({n: v for n, v in part.items() if _can_name(v)} for part in unwritten)]
+        parts = [*earlier, *({n: v for n, v in part.items() if _can_name(n, v.type)} for part in unwritten)]
         images = _in_order(_stacked(parts), names)
         report.columns += [name for name in labels.columns_for(images, findings) if name not in report.columns]
     else:
@@ -52,13 +52,15 @@ def apply_labels(labels: Labels, names: Any, target: Target, unwritten: list[Any
     report.left_out.add(labels.path, findings.left_out)
 
 
-def _can_name(values: Any) -> bool:
-    return bool(columns.is_text(values.type) or pa.types.is_integer(values.type))
+def _can_name(column: str, kind: Any) -> bool:
+    return bool(column == "key" or columns.is_text(kind) or pa.types.is_integer(kind))
 
 
 def _identities(index: Index, first: int) -> dict[str, Any]:
     positions = np.arange(first, len(index))
-    return {field.name: index.column(field.name, positions) for field in index.schema if _can_name(field)}
+    return {
+        field.name: index.column(field.name, positions) for field in index.schema if _can_name(field.name, field.type)
+    }
 
 
 def _stacked(parts: list[dict[str, Any]]) -> Any:
