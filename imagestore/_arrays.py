@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from imagestore._errors import BadTypeError
+
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
 Ints: TypeAlias = NDArray[np.int64]
@@ -19,8 +21,15 @@ def as_bytes(array: Array) -> Bytes:
 
 
 def as_numpy(values: Any) -> Array:
-    """`np.asarray` that also takes a tensor which tracks gradients."""
-    return np.asarray(values.detach() if hasattr(values, "detach") else values)
+    """`np.asarray` that also takes a tensor which tracks gradients or lies on another device."""
+    if not (hasattr(values, "detach") and hasattr(values, "cpu")):
+        return np.asarray(values)
+    try:
+        return np.asarray(values.detach().cpu())
+    except (TypeError, RuntimeError) as error:
+        raise BadTypeError(
+            f"NumPy cannot hold this tensor of {values.dtype} ({error}). Pass a plain one, such as tensor.float()."
+        ) from None
 
 
 def pick(values: PerItem, which: Any) -> PerItem:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import imagestore
 from imagestore import Field
 from tests.kinds import assert_same, random_images, refused
 
@@ -55,8 +56,22 @@ def test_tensors(new_store):
     ids = store.append(tensor, torch.tensor([5, 2]), layout="CHW", columns={"label": torch.tensor([1, 0])})
     assert_same(store.read(ids), tensor.detach().permute(0, 2, 3, 1).numpy())
     assert store.column("label").tolist() == [1, 0]
-    with refused(TypeError, "BFloat16"):
-        store.append(tensor.bfloat16(), layout="CHW")
+
+
+def test_a_tensor_that_numpy_cannot_hold_is_refused_wherever_it_is_given(new_store, tmp_path):
+    torch = pytest.importorskip("torch")
+    store, images, pair = new_store(), torch.rand(2, 8, 9), torch.ones(2).bfloat16()
+    store.append(images)
+    for use in (
+        lambda: store.append(images.bfloat16()),
+        lambda: store.append(images, pair),
+        lambda: store.append(images, columns={"score": pair}),
+        lambda: store.where(pair),
+        lambda: imagestore.migrate(images.bfloat16(), tmp_path / "other"),
+        lambda: imagestore.migrate(list(zip(images, pair, strict=True)), tmp_path / "other"),
+    ):
+        with pytest.raises(imagestore.ImageStoreError, match=r"bfloat16.*tensor\.float\(\)"):
+            use()
 
 
 def test_a_mapping_gives_the_ids(new_store):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from imagestore._arrays import as_numpy
 from imagestore._errors import SourceError
 from imagestore._migrate.model import Column, LazyArray
 
@@ -95,7 +96,7 @@ def _cell(value: Any) -> object:
         is_rounded = vector.dtype.kind == "f" and any(type(item) is int and abs(item) > 2**53 for item in value)
         value = value if is_rounded else vector
     elif hasattr(value, "detach"):
-        value = value.detach().cpu().numpy()
+        value = as_numpy(value)
     if isinstance(value, np.ndarray | np.generic) and _is_number(value.dtype) and value.size:
         if value.ndim <= 1:
             return value.item() if value.size == 1 else value

@@ -34,6 +34,8 @@ def _to_array(image: Any) -> Array:
         )
     try:
         return as_numpy(image)
+    except BadTypeError:
+        raise
     except (TypeError, RuntimeError) as error:
         raise BadTypeError(f"Cannot take this {type(image).__name__} as a NumPy array: {error}") from None
 

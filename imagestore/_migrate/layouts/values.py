@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from imagestore._arrays import as_numpy
 from imagestore._errors import SourceError
 from imagestore._migrate.columns import is_missing
 from imagestore._migrate.containers.arrays import NPY
@@ -58,7 +59,7 @@ def plain(value: Any) -> Any:
     if hasattr(value, "chunks") and isinstance(getattr(value, "dtype", None), np.dtype) and value.shape:
         return plain(LazyArray(value.shape, value.dtype, lambda start, stop: np.asarray(value[start:stop])))
     if hasattr(value, "__array__"):
-        return plain(np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value))
+        return plain(as_numpy(value))
     return list(value) if isinstance(value, range) else value
 
 
