@@ -214,6 +214,9 @@ class _Decoder:
                 raise limits.expands_too_far(8 * place.limit)
             picture, mode = finished(decoded, self._options, self._findings)
             columns = folder_columns(self._folders(place), self._options, numbered_classes=True)
+            if "label" in columns and "label" in place.labels:
+                columns["folder"] = columns.pop("label")
+            columns |= {name: [value] for name, value in place.labels.items()}
             if frame:
                 self._findings.note("each page or frame of a file became an image")
             yield Batch([picture.pixels], columns, [self._lone_key(place, frame)], mode)
@@ -237,7 +240,7 @@ class _Decoder:
         return (*self._source.folders, *inside.split("/")) if inside else self._source.folders
 
 
-def folder_columns(folders: tuple[str, ...], options: Options, *, numbered_classes: bool) -> dict[str, list[str]]:
+def folder_columns(folders: tuple[str, ...], options: Options, *, numbered_classes: bool) -> dict[str, list[object]]:
     """Numbered folders of arrays are shards, such as 000/ to 999/; numbered folders of images are classes."""
     label, split = names.class_of(folders), names.split_of(folders)
     if label and not numbered_classes and names.may_be_a_shard(label):

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 
-from imagestore import ImageStoreError
+from imagestore import ImageStore, ImageStoreError
 from imagestore._migrate import limits
 from imagestore._migrate.decode import decode_source
 from imagestore._migrate.model import Findings
@@ -204,6 +204,37 @@ def test_webdataset_labels_become_columns(pack, migrate, tmp_path):
         "json": [None, None, '{"n": 1}'],
     }
     assert run("verify", tmp_path / "store.zarr", "--against", path)[0] == 0
+
+
+PNG = PNGS["0.png"]
+
+
+@pytest.mark.parametrize(
+    ("members", "expected"),
+    [
+        (
+            {"s/0.cls": b"3", "s/0.png": PNG, "s/1.png": PNG, "s/2.CLS": b"\xef\xbb\xbf4", "s/2.PNG": PNG},
+            {"label": [3, None, 4], "folder": ["s", "s", "s"]},
+        ),
+        (
+            {"0/a.png": PNG, "0/a.txt": "hé".encode("utf-16"), "1/b.png": PNG, "1/b.txt": "hé".encode("utf-8-sig")},
+            {"label": ["0", "1"], "txt": ["hé", "hé"]},
+        ),
+        ({"0.bmp": encode(A[0], "BMP"), "0.cls": b"3", "0.png": PNG}, {"label": [3, 3]}),
+    ],
+)
+def test_webdataset_labels_beside_folders_and_twins(members, expected, migrate, tmp_path):
+    store = migrate(path := write(tmp_path / "shard", tar(members)))
+    assert store.index.drop_columns(["id", "source", "key"]).to_pydict() == expected
+    assert run("verify", tmp_path / "store.zarr", "--against", path)[0] == 0
+
+
+def test_an_odd_member_of_a_sample_costs_no_label(tmp_path):
+    members = {"0.png": PNG, "1.cls": b"3", "1.png": PNG, "1.xml": b"<a/>"}
+    _, output = run("migrate", write(tmp_path / "shard", tar(members)), tmp_path / "store", "--skip-errors")
+    assert "1.xml: is a text file" in output and "before the first .cls" in output
+    with ImageStore.open(tmp_path / "store") as store:
+        assert column(store, "label") == [None, 3]
 
 
 @pytest.mark.parametrize("pack", [zip_, lambda members: gzip.compress(tar(members))])

@@ -6,7 +6,7 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO, NamedTuple
 
 from imagestore._errors import SourceError
@@ -14,7 +14,7 @@ from imagestore._migrate import limits
 from imagestore._migrate.containers import arrays, groups, streams
 from imagestore._migrate.containers.archives import Archive, Tar, Zip, is_tar
 from imagestore._migrate.containers.parquet import read_parquet
-from imagestore._migrate.containers.webdataset import joined_samples
+from imagestore._migrate.containers.webdataset import with_labels
 from imagestore._migrate.model import Findings, LazyArray, blamed
 from imagestore._migrate.pickles import load_pickles, load_torch_zip, looks_like_pickle, torch_folder
 from imagestore._migrate.pictures import image_format
@@ -50,6 +50,7 @@ class Place:
     files: Archive | None = None  # the archive that `folder` is in, if not on disk
     member: str = ""  # its path inside archives
     depth: int = 0
+    labels: dict[str, object] = field(default_factory=dict)  # from the members next to an image
 
     def has_sibling(self, name: str) -> bool:
         if self.files:
@@ -119,6 +120,11 @@ def _plain(stream: BinaryIO, head: bytes, place: Place) -> Iterator[object]:
         return load_pickles(stream, trust=place.trust)
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise SourceError("is an HTML text file, not images: perhaps the error page of a failed download.")
+    if _is_text(head) and place.member:
+        raise SourceError(
+            "is a text file, not images. A .cls, .txt or .json must lie next to an image file of its name, of at most "
+            "16 MiB. To use other labels, unpack them and pass --labels and --skip-errors."
+        )
     if _is_text(head):
         raise SourceError("is a text file, not images. If it holds their labels, pass it as --labels.")
     if 0 < 4 * head.count(0) < len(head) and b"\n" in head and _is_text(head.replace(b"\0", b"")):
@@ -173,13 +179,15 @@ def _zip(stream: BinaryIO, place: Place) -> Iterator[Document]:
 
 
 def _members(archive: Archive, outer: Place) -> Iterator[Document]:
-    for path, content in joined_samples(archive.members()):
+    for path, content, labels in with_labels(archive.members(), outer.findings):
         member = posixpath.join(outer.member, path)
         folder, name = posixpath.split(path)
-        place = replace(outer, name=name, files=archive, folder=folder, member=member, depth=outer.depth + 1)
+        place = replace(
+            outer, name=name, files=archive, folder=folder, member=member, depth=outer.depth + 1, labels=labels
+        )
         try:
             if isinstance(content, str):
                 raise SourceError(content)
-            yield from [Document(content, place)] if isinstance(content, dict) else documents(content, place)
+            yield from documents(content, place)
         except Exception as error:
             yield Document(blamed(member, error), place)

@@ -1,5 +1,6 @@
 """WebDataset's samples: neighbours in an archive that differ only in their ending, as 7.cls and 7.jpg do."""
 
+import codecs
 import io
 import posixpath
 import re
@@ -7,21 +8,28 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, BinaryIO
 
+from imagestore._migrate.columns import text_of
+from imagestore._migrate.model import Findings
 from imagestore._migrate.pictures import image_format
 
 Member = tuple[str, BinaryIO | str]
+Labels = dict[str, object]
 
 _COLUMNS = {".cls": "label", ".txt": "txt", ".json": "json"}
 
 
-def joined_samples(members: Iterator[Member]) -> Iterator[tuple[str, BinaryIO | str | dict[str, object]]]:
-    """The same members, but an image and its labels are one record, under the image's name."""
+def with_labels(members: Iterator[Member], findings: Findings) -> Iterator[tuple[str, BinaryIO | str, Labels]]:
+    """Each image with the labels that lie next to it, and each member that is neither with none."""
+    blank: Labels = {}
+    had_images = False
     for stem, group in groupby(members, _stem):
-        if stem is None:
-            yield from group
-        else:
-            files = list(group)
-            yield from [sample] if len(files) > 1 and (sample := _sample(files)) else files
+        for name, content, labels in ((*member, None) for member in group) if stem is None else _sample(list(group)):
+            if labels and "label" in labels and not blank:
+                blank = {"label": None}  # from here on, a folder is no class
+                if had_images:
+                    findings.note("the images before the first .cls have their folder's name, if any, as their label")
+            had_images |= labels is not None
+            yield name, content, blank | (labels or {})
 
 
 def _stem(member: Member) -> str | None:
@@ -31,18 +39,25 @@ def _stem(member: Member) -> str | None:
     return stem if ending[1:].isalpha() and isinstance(content, io.BytesIO) else None
 
 
-def _sample(files: list[Any]) -> tuple[str, dict[str, object]] | None:
-    image_name, record = "", dict[str, object]()
-    for name, content in files:
-        data, column = content.getvalue(), _COLUMNS.get(posixpath.splitext(name)[1], "image")
-        if column in record or (column == "image") != bool(image_format(data[:32])):
-            return None
-        if column == "image":
-            image_name, record[column] = name, data
+def _sample(files: list[Any]) -> Iterator[tuple[str, BinaryIO, Labels | None]]:
+    are_images = [bool(image_format(content.getvalue()[:32])) for _, content in files]
+    labels: Labels = {}
+    others = []
+    for (name, content), is_image in zip(files, are_images, strict=True):
+        column = _COLUMNS.get(posixpath.splitext(name)[1].lower())
+        if column and column not in labels and not is_image and any(are_images):
+            text = _text(content.getvalue())
+            labels[column] = _label(text) if column == "label" else text
         else:
-            record[column] = _label(data) if column == "label" else data
-    return (image_name, record) if image_name else None
+            others.append((name, content, labels if is_image else None))
+    return iter(others)
 
 
-def _label(data: bytes) -> int | bytes:
-    return int(data) if re.fullmatch(rb"\s*-?\d{1,18}\s*", data) else data.strip()
+def _text(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and len(data) % 2 == 0:
+        return text_of(data.decode("utf-16", "surrogatepass"))
+    return text_of(data.removeprefix(codecs.BOM_UTF8))
+
+
+def _label(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", text) else text.strip()
