@@ -23,6 +23,8 @@ def test_ids_count_up_above_every_id_so_far(new_store):
     store.delete(50)
     assert store.append(IMAGES[:1]).tolist() == [51]
     assert list(store) == [-9, -8, -7, 0, 1, 2, 10, 7, 51]
+    with pytest.raises(TypeError, match="not reversible"):
+        reversed(store)
     store.append(IMAGES[:1], [2**63 - 1])
     with refused(ValueError, "past int64"):
         store.append(IMAGES[:1])

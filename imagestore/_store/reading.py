@@ -90,6 +90,8 @@ class Reading(Handle):
             ordinals = np.arange(first, min(first + step, count))
             yield from pinned._selection.column("id", pinned._selection.at(ordinals)).to_pylist()
 
+    __reversed__ = None  # or Python would take positions for ids
+
     @property
     def ids(self) -> Array:
         """Every id, in order, as int64 or `StringDType`. Example: `store.crop(store.ids[:100], region)`."""

@@ -165,6 +165,6 @@ def _check_axes(shape: tuple[int, ...], layout: str | None, wanted: Shape | None
         raise BadValueError(f"An image has shape {shape}. Each side must be from 1 to {LONGEST_SIDE}.")
     if len(shape) == 3 and not layout and not fits(shape, wanted) and shape[0] in _USUAL_CHANNELS and shape[2] > 4:
         raise BadValueError(
-            f"Images of shape {shape} look planar, with channels first. Pass layout='CHW' to convert them, "
-            f"or layout='HWC' if they really have {shape[2]} channels."
+            f"Images of shape {shape} look planar, with channels first. Move those last, as append does with "
+            f"layout='CHW'. If they really have {shape[2]} channels, give append layout='HWC', or the store that shape."
         )
