@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 import time
 import tracemalloc
 from pathlib import Path
@@ -120,9 +121,20 @@ def holding_less_than(limit):
 
     tracemalloc.start()
     try:
+        _renew_interned_strings()
         with patch.object(Output, "write", write):
             yield
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < limit and 0 < sum(written) < limit
+    assert peak < limit and 0 < sum(written) < limit, f"held {peak:,} bytes and wrote {sum(written):,}"
+
+
+def _renew_interned_strings():
+    """Dask's messages intern strings, and every so many Python makes its table of them anew, which takes megabytes."""
+    for number in range(1_000_000):
+        tracemalloc.clear_traces()
+        sys.intern(f"filler {number}")
+        if tracemalloc.get_traced_memory()[0] > 100_000:
+            break
+    tracemalloc.clear_traces()
