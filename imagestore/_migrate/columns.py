@@ -65,7 +65,9 @@ def rows_of(column: Column, rows: slice | list[int]) -> Column:
     if isinstance(part, range):
         return np.arange(part.start, part.stop)
     if isinstance(part, pa.Array):
-        return part if _is_storable(part.type) else [_cell(value) for value in part.to_pylist()]
+        if not _is_storable(part.type):
+            return [_cell(value) for value in part.to_pylist()]
+        return pa.concat_arrays([part])  # a copy, since a slice pickles with the whole of its buffer
     if isinstance(part, np.ndarray) and _is_number(part.dtype) and part.ndim <= 2:
         return part[:, 0] if part.shape[1:] == (1,) else part
     return list(part) if set(map(type, part)) <= _SIMPLE else [_cell(value) for value in part]

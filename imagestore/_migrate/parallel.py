@@ -128,11 +128,18 @@ def _decode(job: list[Known], options: Options, one_by_one: bool, folder: Path |
                 raise SourceError(f"{source.path}: {error}") from error
 
         for step in steps(job, options, one_by_one=one_by_one):
-            if isinstance(step, OneFile):
-                outcomes.append(_recorded(step, spooled))
-            else:
-                outcomes.append(step.samples._replace(batch=spooled(step.files[0].source, step.samples.batch)))
+            outcomes += _outcomes(step, options, spooled)
     return _Result(output.file, outcomes)
+
+
+def _outcomes(step: Step, options: Options, spooled: Callable[[Source, Batch], Batch]) -> list[_Replay | Samples]:
+    if isinstance(step, OneFile):
+        return [_recorded(step, spooled)]
+    try:
+        return [step.samples._replace(batch=spooled(step.files[0].source, step.samples.batch))]
+    except SourceError:  # then each file is refused under its own name
+        alone = steps(step.files, options, one_by_one=True)
+        return [outcome for one in alone for outcome in _outcomes(one, options, spooled)]
 
 
 def _recorded(step: OneFile, spooled: Callable[[Source, Batch], Batch]) -> _Replay:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import groupby, islice, tee
+from itertools import groupby, tee
 from typing import NamedTuple
 
 from imagestore._migrate.decode import Decoded, decode_ahead
+from imagestore._migrate.limits import STREAMED_BYTES
 from imagestore._migrate.options import Options
 from imagestore._migrate.record import Known
 from imagestore._migrate.samples import Samples, decode_samples, may_be_a_sample
@@ -49,8 +50,19 @@ def runs(files: Iterable[Known]) -> Iterator[tuple[bool, Iterable[Known]]]:
         if folders is None:
             yield False, run
         else:
-            while some := list(islice(run, _SAMPLES_AT_ONCE)):
-                yield True, some
+            yield from ((True, some) for some in _short_runs(run))
+
+
+def _short_runs(files: Iterable[Known]) -> Iterator[list[Known]]:
+    run: list[Known] = []
+    size = 0
+    for known in files:
+        size += known.source.size
+        if len(run) == _SAMPLES_AT_ONCE or (run and size > STREAMED_BYTES):
+            yield run
+            run, size = [], known.source.size
+        run.append(known)
+    yield run
 
 
 def _folders_of_a_sample(known: Known) -> tuple[str, ...] | None:

@@ -2,16 +2,19 @@
 
 import io
 import os
+import pickle
 import subprocess
 import sys
 import tarfile
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from imagestore._migrate import compare_with_sources
 from imagestore._migrate.api import migrate_and_report
+from imagestore._migrate.columns import rows_of
 from tests.kinds import refused
 from tests.migrate.helpers import A, Y, assert_holds, dump, encode, pixels, run, write
 from tests.scaling.support import assert_equal_stores, holding_less_than, leftovers, note_writer, on_workers, writers_in
@@ -79,11 +82,12 @@ def test_keys_labels_and_skipped_files(tmp_path, client):
     dump(tmp_path / "in" / "dates.pkl", np.zeros((2, 10, 12, 3), "M8[s]"))
     for number in range(9):  # samples of another dtype, each of which is refused under its own name
         dump(tmp_path / "in" / "odd" / f"{number}.pkl", np.ones((10, 12, 3), "f4"))
+        dump(tmp_path / "in" / "wide" / f"{number}.pkl", np.ones((10, 12, 3), np.longdouble))
     labels = write(
         tmp_path / "labels.csv", "".join(["file,y\n", *(f"{n}.png,{y}\n" for n, y in enumerate(Y))]).encode()
     )
     report = both_ways(tmp_path / "in", tmp_path, {"client": client}, ids="keys", labels=labels, skip_errors=True)
-    assert (report.images, len(report.skipped)) == (6, 11)
+    assert (report.images, len(report.skipped)) == (6, 20)
 
 
 @pytest.mark.usefixtures("small_jobs")
@@ -115,6 +119,21 @@ def test_pixels_stay_on_the_workers_and_each_file_has_one_writer(migrate, tmp_pa
     assert {len(pids) for pids in writers.values()} == {1}
     assert len(set.union(*(writers[f"c.{shard}.0.0"] for shard in range(3)))) == 2
     assert not [name for name in writers if ".json" in name or ".arrow" in name]
+
+
+def test_small_files_are_shared_among_the_workers(migrate, tmp_path, client, monkeypatch):
+    for limit in ("parallel._JOB_BYTES", "steps.STREAMED_BYTES"):
+        monkeypatch.setattr(f"imagestore._migrate.{limit}", 10 * dump(tmp_path / "one", A[0]).stat().st_size)
+    for number in range(30):
+        dump(tmp_path / "in" / f"{number}.pkl", A[number % 6])
+    (notes := tmp_path / "notes").mkdir()
+    with on_workers(client, "write", partial(note_writer, notes)):
+        assert_holds(migrate(tmp_path / "in", client=client), A[np.arange(30) % 6])
+    assert len([name for name in writers_in(notes) if len(name) == 32]) == 3  # a spool file for each job
+
+
+def test_a_batch_is_sent_without_the_labels_of_the_others():
+    assert len(pickle.dumps(rows_of(pa.array(np.arange(100_000)), slice(10)))) < 1000
 
 
 def test_a_dry_run_writes_nothing(mixture, tmp_path, cluster):
