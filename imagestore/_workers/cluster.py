@@ -5,7 +5,6 @@ import itertools
 import logging
 import secrets
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -38,6 +37,9 @@ class ClusterWorkers:
             raise BadTypeError(
                 f"client must be a synchronous distributed.Client or a scheduler's address, not {client!r:.60}."
             )
+        # If we are a task ourselves, our calls may need our thread. These say that we are not, or have given it up.
+        with contextlib.suppress(ValueError, AttributeError, KeyError):
+            distributed.secede()
         self._futures: weakref.WeakSet[Any] = weakref.WeakSet()
         self._keys = zip(itertools.repeat(f"imagestore-{secrets.token_hex(16)}"), itertools.count())
         self._owners: dict[str, str] = {}
@@ -81,7 +83,7 @@ class ClusterWorkers:
 
     def _start_on_owner(self, call: Callable[[], Any], owner_of: str) -> tuple[Any, str]:
         while not (living := sorted(self._threads())):
-            time.sleep(_POLL_SECONDS)
+            self._result(self._start(int))  # an adaptive cluster starts workers only for a task
         if self._owners.get(owner_of) not in living:
             self._owners[owner_of] = living[len(self._owners) % len(living)]
         address = self._owners[owner_of]

@@ -6,14 +6,29 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from imagestore._errors import BadValueError
+from imagestore._errors import BadTypeError, BadValueError
 from imagestore._index.ids import Ids, check_unique, id_at, parse_ids, to_arrow
 from imagestore._index.table import MISSING, Index
 from imagestore._layout import MAIN_FIELD
 from imagestore._manifest import FieldEntry
-from imagestore._write.batch import Appendable, Batch
+from imagestore._write.batch import Appendable, Batch, is_from_dask, is_lazy
 from imagestore._write.fields import check_further_fields
 from imagestore._write.spooled import SpooledBatch
+
+IDS = object()  # their key among the columns
+
+
+def lazy_values(ids: Any, columns: Any) -> dict[Any, Any]:
+    """Those of the ids and the columns that are Dask arrays. They must be computed together with the images."""
+    named = {IDS: ids, **(columns if isinstance(columns, Mapping) else {})}
+    lazy = {name: values for name, values in named.items() if is_from_dask(values)}
+    for name, values in lazy.items():
+        if not is_lazy(values):
+            raise BadTypeError(
+                f"{'ids' if name is IDS else f'Column {name!r}'} is a Dask {type(values).__name__}, which would be "
+                "computed apart from the images. Pass a Dask array, or if nothing in it is random, its .compute()."
+            )
+    return lazy
 
 
 def batches_by_field(
@@ -38,6 +53,8 @@ def batches_by_field(
 
 
 def _in_order_of(ids: Ids | None, name: str, images: Mapping[Any, Any]) -> list[Any]:
+    if is_lazy(ids):
+        raise BadTypeError(f"Field {name!r} is a mapping, so the ids cannot be a Dask array. Pass ids.compute().")
     wanted = [] if ids is None else to_arrow(parse_ids(ids)).to_pylist()
     if odd := images.keys() ^ set(wanted):
         raise BadValueError(f"Field {name!r} is a mapping, so its keys must be the batch's ids, unlike {odd.pop()!r}.")

@@ -25,6 +25,11 @@ def _to_array(image: Any) -> Array:
             f"The numbers in a PIL image of mode {image.mode} are not its colours. "
             "Pass image.convert('RGB') for those, or np.asarray(image) for the numbers."
         )
+    if is_from_dask(image):
+        raise BadTypeError(
+            f"This {type(image).__name__} of Dask's would be computed by itself, so it could disagree with the rest of "
+            "the batch. Pass one Dask array of all the images, as dask.array.stack makes, or use dask.compute first."
+        )
     if np.ma.is_masked(image):
         raise BadValueError("An image has masked pixels, and the mask would be lost. Pass image.filled(value).")
     if not (hasattr(image, "__array__") or hasattr(image, "__array_interface__")):
@@ -40,9 +45,13 @@ def _to_array(image: Any) -> Array:
         raise BadTypeError(f"Cannot take this {type(image).__name__} as a NumPy array: {error}") from None
 
 
+def is_from_dask(values: Any) -> bool:
+    return hasattr(type(values), "__dask_graph__") and values.__dask_graph__() is not None
+
+
 def is_lazy(images: Any) -> bool:
     """Whether this is a Dask array, or something such as a DataArray around one."""
-    return hasattr(images, "chunks") and hasattr(images, "__dask_graph__") and images.__dask_graph__() is not None
+    return is_from_dask(images) and hasattr(type(images), "chunks")
 
 
 def dask_array(images: Any) -> Any:

@@ -50,7 +50,9 @@ def _of_whole_images(array: Any) -> Any:
 
 
 def _spooling(array: Any, chunks: Any, coding: Coding, folder: Path) -> list[Any]:
-    task = dask.delayed(partial(_spool_chunk, dtype=array.dtype, coding=coding, folder=folder), name="spool")
+    task = dask.delayed(
+        partial(_spool_chunk, dtype=array.dtype, coding=coding, folder=folder), name="spool", pure=False
+    )
     return [
         task(chunk, (count, *array.shape[1:])) for chunk, count in zip(chunks, array.chunks[0], strict=True) if count
     ]

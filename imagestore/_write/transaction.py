@@ -25,7 +25,7 @@ from imagestore._layout import MAIN_FIELD, Field
 from imagestore._manifest import INDEX_FOLDER, FieldEntry, Manifest
 from imagestore._write import delivery
 from imagestore._write import fields as field_entries
-from imagestore._write.arguments import batches_by_field, new_ids
+from imagestore._write.arguments import IDS, batches_by_field, lazy_values, new_ids
 from imagestore._write.batch import Appendable, Batch, is_lazy
 from imagestore._write.block import block
 from imagestore._write.delivery import Delivery
@@ -36,7 +36,6 @@ from imagestore._write.spooled import SpooledBatch
 from imagestore._write.staging import Staging
 
 _SAVED_EARLY_BYTES = 16 << 20  # smaller parts wait in memory for the commit, as most get merged before it
-_IDS = object()  # their key among the columns
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,8 @@ class Transaction:
             if ids is not None:
                 raise BadValueError("A mapping's keys are its ids. Leave ids out, or pass list(images.values()).")
             images, ids = list(images.values()), list(images)
-        ids = ids if ids is None or is_lazy(ids) else parse_ids(ids)
+        later = lazy_values(ids, columns)
+        ids = ids if ids is None or IDS in later else parse_ids(ids)
         batches = batches_by_field(images, {} if fields is None else fields, ids, layout, self.fields, self._where)
         count = len(batches[MAIN_FIELD])
         if not count:
@@ -136,9 +136,13 @@ class Transaction:
         entries = self._accepting(batches)
         if isinstance(images, SpooledBatch):
             self._spool = images.spool
-        elif arrays := _dask_arrays(batches, entries):
-            spooled, ids, columns = self._computed(arrays, ids, columns, count)
+        elif (arrays := _dask_arrays(batches, entries)) or later:
+            if not later:
+                self._index_rows(ids, columns, count)  # a mistake in these should not cost the whole computation
+            spooled, computed = self._computed(arrays, later)
             batches |= spooled
+            ids = computed.pop(IDS, ids)
+            columns = {**columns, **computed} if computed else columns
         ids, values = self._index_rows(ids, columns, count)
 
         deliveries = self._draft.deliveries
@@ -173,21 +177,15 @@ class Transaction:
         return ids, edits.fitted(self.index.schema, {"id": to_arrow(ids), **values})[1] if count else {}
 
     def _computed(
-        self, arrays: dict[str, tuple[Any, Coding]], ids: Any, columns: Any, count: int
-    ) -> tuple[dict[str, SpooledBatch], Any, Any]:
-        """The Dask arrays in the spool, with the ids and the columns, which may be such arrays too."""
+        self, arrays: dict[str, tuple[Any, Coding]], values: dict[Any, Any]
+    ) -> tuple[dict[str, SpooledBatch], dict[Any, Any]]:
+        """Dask's arrays of images in the spool, and those of other values in memory."""
         from imagestore._write import lazy
 
-        named = columns if isinstance(columns, Mapping) else {}
-        later = {name: values for name, values in {_IDS: ids, **named}.items() if is_lazy(values)}
-        if not later:
-            self._index_rows(ids, columns, count)  # a mistake in these should not cost the whole computation
         if self._spool is None:
             workers = self._held.enter_context(contextlib.closing(lazy.current_workers()))
             self._spool = self._held.enter_context(contextlib.closing(Spool(self.folder.root, workers)))
-        spooled, values = lazy.compute(arrays, later, self._spool)
-        ids = values.pop(_IDS, ids)
-        return spooled, ids, {**named, **values} if values else columns
+        return lazy.compute(arrays, values, self._spool)
 
     def count_ids_from(self, next_id: int) -> None:
         """Never hand out an id below this one."""

@@ -10,10 +10,10 @@ import numpy as np
 import psutil
 import pytest
 
-from imagestore import Region
+from imagestore import ImageStore, Region
 from imagestore._read.reader import FieldReader
 from tests.kinds import assert_same, random_images, refused
-from tests.scaling.support import assert_equal_stores, die, holding_less_than, leftovers, on_workers
+from tests.scaling.support import ON_LOOPBACK, assert_equal_stores, die, holding_less_than, leftovers, on_workers, until
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -145,6 +145,60 @@ def test_all_that_comes_from_one_random_task_agrees(new_store, scheduler, reques
     np.testing.assert_array_equal(store.field("mask").read(ids), stored > 63)
     np.testing.assert_array_equal(store.column("corner") // 2, stored[:, 0, :2])
     np.testing.assert_array_equal(ids % 256 // 2, stored[:, 1, 1])
+
+
+def test_what_would_be_computed_apart_from_the_images_is_refused(new_store):
+    store, images = new_store(), da.ones((4, 9, 8), dtype="u1")
+    with refused(TypeError, "Column 'label' is a Dask Delayed"):
+        store.append(images, columns={"label": dask.delayed(np.arange)(4)})
+    with refused(TypeError, "dask.array.stack"):
+        store.append(list(images))
+    with refused(TypeError, r"ids\.compute"):
+        store.append(images, da.arange(4), fields={"mask": dict(enumerate(images.compute()))})
+
+
+def test_a_dask_series_is_refused(new_store):
+    pytest.importorskip("pandas")
+    series = da.arange(4).to_dask_dataframe()
+    with refused(TypeError, "ids is a Dask Series"):
+        new_store().append(da.ones((4, 9, 8)), series)
+
+
+def test_lazy_columns_beside_numpy_images(new_store):
+    store, images = new_store(), random_images(3)
+    store.append(images, 2 * da.arange(3), columns={"most": da.arange(9).max()})
+    assert store.index.to_pydict() == {"id": [0, 2, 4], "most": [8, 8, 8]}
+    assert_same(store.read(store.ids), images)
+
+
+def test_one_array_for_two_fields_that_are_stored_differently(new_store):
+    store, images = new_store(tile=8), random_images(3)
+    with dask.config.set(delayed_pure=True):
+        store.append(array := da.from_array(images), fields={"raw": array})
+    assert_same(store.read(store.ids), images)
+    assert_same(store.field("raw").read(store.ids), images)
+
+
+def append_twice(path):
+    with ImageStore.create(path) as store:
+        return [store.append(da.ones((4, 9, 8), chunks=2)).tolist() for _ in range(2)]
+
+
+def test_tasks_can_append_while_they_take_every_thread(client, tmp_path):
+    tasks = [client.submit(append_twice, tmp_path / name) for name in "ab"]
+    assert [task.result(60) for task in tasks] == [[[0, 1, 2, 3], [4, 5, 6, 7]]] * 2
+
+
+@pytest.mark.slow
+def test_a_commit_wakes_a_cluster_that_has_shrunk_to_nothing(new_store):
+    distributed = pytest.importorskip("distributed")
+    store, images = new_store(), random_images(3)
+    with distributed.LocalCluster(n_workers=0, **ON_LOOPBACK) as cluster, cluster.get_client() as client:
+        cluster.adapt(minimum=0, maximum=1, interval="100ms")
+        with store.transaction():
+            store.append(da.from_array(images))
+            until(lambda: not client.nthreads())
+    assert_same(store.read(store.ids), images)
 
 
 def test_a_store_can_take_its_own_images(new_store):
