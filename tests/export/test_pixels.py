@@ -1,7 +1,6 @@
 """Every format gives back the very pixels, or refuses and names one that does."""
 
 import re
-import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -13,6 +12,7 @@ from imagestore import DamagedStoreError, ImageStoreError
 from imagestore._layout import DTYPES
 from tests.export.support import FOLDERS, FORMATS, contents, dest_of, invoke, read_back, run
 from tests.kinds import KINDS, assert_same, random_images
+from tests.memory import traced
 
 pytestmark = pytest.mark.usefixtures("small_steps")
 
@@ -162,13 +162,9 @@ def test_memory_stays_far_below_the_size_of_the_images(name, new_store, monkeypa
     monkeypatch.setattr("imagestore._export.source.STEP_BYTES", 1 << 19)
     new_store().append(np.ones((100, 400, 400), np.uint8))
     run("export", "store", *dest_of(name), "--ids", "0")  # imports what it needs
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         run("export", "store", *dest_of(name), "--overwrite")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 4_000_000
+    assert memory.peak < 4_000_000
 
 
 def test_bad_options_are_explained(new_store):

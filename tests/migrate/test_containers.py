@@ -7,7 +7,6 @@ import lzma
 import pickle
 import random
 import tarfile
-import tracemalloc
 import zipfile
 import zlib
 
@@ -24,6 +23,7 @@ from imagestore._migrate.decode import decode_source
 from imagestore._migrate.model import Findings
 from imagestore._migrate.options import Options
 from imagestore._migrate.sources import find_sources
+from tests.memory import traced
 from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, idx, pixels, run, write
 
 
@@ -266,16 +266,12 @@ def test_large_sources_are_streamed(kind, tmp_path, monkeypatch):
     }[kind]()
     (source,) = find_sources([write(tmp_path / "file", data)], store="none")()
     done = 0
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         for batch in decode_source(source, Options(), Findings()):
             assert np.array_equal(batch.images, images[done : done + len(batch)])
             done += len(batch)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
     assert done == len(images)
-    assert peak < images.nbytes * (0.5 if kind != "parquet" else 1.5)  # Parquet is read a page at a time
+    assert memory.peak < images.nbytes * (0.5 if kind != "parquet" else 1.5)  # Parquet is read a page at a time
 
 
 REFUSALS = {

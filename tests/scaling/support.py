@@ -3,9 +3,7 @@
 import contextlib
 import logging
 import os
-import sys
 import time
-import tracemalloc
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +13,7 @@ import psutil
 from imagestore._files import Output
 from imagestore._write import delivery
 from tests.kinds import assert_same, stock_array
+from tests.memory import traced
 
 ON_LOOPBACK = {
     "host": "127.0.0.1",
@@ -119,22 +118,7 @@ def holding_less_than(limit):
         written.append(memoryview(data).nbytes)
         real(output, offset, data)
 
-    tracemalloc.start()
-    try:
-        _renew_interned_strings()
-        with patch.object(Output, "write", write):
-            yield
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < limit and 0 < sum(written) < limit, f"held {peak:,} bytes and wrote {sum(written):,}"
-
-
-def _renew_interned_strings():
-    """Dask's messages intern strings, and every so many Python makes its table of them anew, which takes megabytes."""
-    for number in range(1_000_000):
-        tracemalloc.clear_traces()
-        sys.intern(f"filler {number}")
-        if tracemalloc.get_traced_memory()[0] > 100_000:
-            break
-    tracemalloc.clear_traces()
+    with patch.object(Output, "write", write), traced() as memory:
+        yield
+    assert memory.peak < limit, memory
+    assert 0 < sum(written) < limit

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ import imagestore
 from imagestore import GridCrop, ImageStore, ImageStoreError, RandomCrop
 from imagestore._feed.buffers import Buffers
 from tests.kinds import random_images
+from tests.memory import traced
 from tests.training.support import as_lists, feed_threads, joined
 
 
@@ -141,11 +141,9 @@ def test_closing_the_store_stops_its_feeds_and_unmaps_its_files(store, tmp_path)
 def test_large_columns_are_not_read_far_ahead(new_store):
     store = new_store()
     store.append(random_images(400), columns={"embedding": np.zeros((400, 1 << 15))})  # 105 MB
-    tracemalloc.start()
-    count = sum(len(batch["embedding"]) for batch in store.batches(4, columns=["embedding"]))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert count == 400 and peak < 50e6
+    with traced() as memory:
+        count = sum(len(batch["embedding"]) for batch in store.batches(4, columns=["embedding"]))
+    assert count == 400 and memory.peak < 50e6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")

@@ -1,7 +1,6 @@
 """Shuffling, ranks and resuming."""
 
 import json
-import tracemalloc
 from collections import Counter
 from itertools import islice, pairwise
 
@@ -13,6 +12,7 @@ from hypothesis import strategies as st
 from imagestore import ImageStoreError, RandomCrop, RandomResizedCrop
 from imagestore._feed.chance import Chance
 from imagestore._feed.schedule import Schedule
+from tests.memory import traced
 from tests.training.support import as_lists, joined
 
 
@@ -50,11 +50,9 @@ def test_the_order_and_the_crops_stay_as_checkpoints_know_them():
 
 def test_an_epoch_of_a_trillion_samples_takes_no_memory():
     schedule = Schedule(10**12, 256, False, 1, 3, 8)
-    tracemalloc.start()
-    samples, _ = schedule.samples_of(Chance(0, 0), 0, range(schedule.batches(0))[-4:])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2 << 20
+    with traced() as memory:
+        samples, _ = schedule.samples_of(Chance(0, 0), 0, range(schedule.batches(0))[-4:])
+    assert memory.peak < 2 << 20
     assert len(set(samples)) == 1024 and samples.min() < 10**10 and 10**12 - 10**10 < samples.max() < 10**12
 
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tracemalloc
 
 import numpy as np
 import psutil
@@ -11,6 +10,7 @@ import pytest
 
 from imagestore import ImageStore, ImageStoreError, Region
 from tests.kinds import random_images
+from tests.memory import traced
 
 pytest.importorskip("anywidget")
 
@@ -214,16 +214,12 @@ def test_no_step_allocates_for_every_row(new_store):
     explorer = store.explore()
     usual = pa.default_memory_pool()
     before = usual.total_bytes_allocated()
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         store._repr_html_()
         store.sample(5)
         for request in (["page", 9000], ["jump", "777776"], ["select", ["4"], True], ["enlarge", "777776"]):
             assert "error" not in ask(explorer, *request)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < count and usual.total_bytes_allocated() - before < count
+    assert memory.peak < count and usual.total_bytes_allocated() - before < count
 
 
 def test_the_missing_extra_is_named(store, monkeypatch):
