@@ -1,6 +1,5 @@
 """Work ahead on threads, in order and in bounded memory."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,10 +8,12 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
+from imagestore import _memory
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_THREADS = min(16, os.cpu_count() or 1)
+_THREADS = min(16, _memory.cores())
 _IS_ON_ONE_THREAD = ContextVar("is_on_one_thread", default=False)
 
 
