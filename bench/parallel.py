@@ -3,11 +3,13 @@
 import contextlib
 import io
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from PIL import Image
 
@@ -81,7 +83,10 @@ def _cluster(workers: int) -> Iterator[dict[str, Any]]:
 
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     quiet = {"silence_logs": logging.ERROR, "scheduler_kwargs": {"dashboard": False}}
-    with LocalCluster(n_workers=workers, threads_per_worker=1, processes=True, **loopback, **quiet) as cluster:
+    # Dask puts its workers' settings for malloc and threads in our environment, where they would slow all later runs.
+    with patch.dict(os.environ):
+        cluster = LocalCluster(n_workers=workers, threads_per_worker=1, processes=True, **loopback, **quiet)
+    with cluster:
         yield {"client": cluster.scheduler_address}
 
 
