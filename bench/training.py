@@ -158,7 +158,8 @@ def workers(folder: Path, count: int) -> Iterator[Result]:
         options = {"crop": RandomCrop(8, 8), "columns": ["label"]}
         dataset = FeedDataset(store, 256, shuffle=True, transform=with_memory, **options)
         with warnings.catch_warnings(action="ignore"):  # of more workers than cores
-            readings = np.array(list(FeedLoader(dataset, num_workers=4)))
+            # A forked worker could grow unseen, within the heap that it inherits.
+            readings = np.array(list(FeedLoader(dataset, num_workers=4, multiprocessing_context="spawn")))
         growth, detail = [], {}
         for worker in range(4):
             sizes = readings[readings[:, 0] == worker, 1] / MB
