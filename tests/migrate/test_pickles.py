@@ -10,7 +10,6 @@ import gzip
 import io
 import pathlib
 import pickle
-import tracemalloc
 import types
 import uuid
 import weakref
@@ -22,6 +21,7 @@ from PIL import Image
 from imagestore._errors import SourceError
 from imagestore._migrate.pickles import dumps, load_pickles, looks_like_pickle
 from imagestore._migrate.pickles.templates import Template, Templates
+from tests.memory import traced
 from tests.migrate.helpers import pixels
 from tests.migrate.pickles_support import PROTOCOLS, A, assert_same, load, load_all, objects, round_trip
 
@@ -208,12 +208,9 @@ def test_words_that_repeat_within_fresh_dumps_raise_no_doubt(values):
 
 
 def peak_memory(data):
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         collections.deque(load_pickles(io.BytesIO(data)), maxlen=0)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    return memory.peak
 
 
 @pytest.mark.parametrize("make", [lambda: pixels(300, 300), lambda: [{"png": bytes(45_000)} for _ in "ab"]])
