@@ -1,6 +1,6 @@
 """Loading the pickles of release 0.1, which name private modules and hold the attributes of private classes.
 
-Later pickles name only `imagestore` and `imagestore.torch`, and hold plain values, so they need nothing here.
+Later pickles hold plain values, and nearly all name only public classes. docs/architecture.md lists the others.
 """
 
 import pkgutil
@@ -93,7 +93,7 @@ _OLD_MODULES: dict[str, str | dict[str, object]] = {
     "_feed.output": {"Output": SimpleNamespace},
     "_feed.schedule": {"Schedule": "imagestore._feed.sampler:Sampler"},
     "_feed.source": {"Source": _Source},
-    "_feed.tensors": {"Sample": "imagestore._feed.collate:Sample", "Tensors": SimpleNamespace},
+    "_feed.tensors": {"Sample": "imagestore._torch.collate:Sample", "Tensors": SimpleNamespace},
     "_folder": {"LocalFolder": _LocalFolder, "MissingFileError": "imagestore._storage.folder:MissingFileError"},
     "_foreign": {"ForeignFile": _ForeignFile},
     "_layout": "imagestore",

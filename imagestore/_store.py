@@ -828,8 +828,23 @@ class ImageStore:
             objects = store.batches(64, samples=store.boxes("objects"), size=(96, 96), columns=["label"])
         """
         options = SampleOptions(
-            crop, columns, fields, flip, coordinates, pad, layout, dtype, normalize, size, interpolation
-        )._replace(samples=samples, weights=weights, classes=classes, views=views, boxes=boxes)
+            crop=crop,
+            columns=columns,
+            fields=fields,
+            flip=flip,
+            coordinates=coordinates,
+            pad=pad,
+            layout=layout,
+            dtype=dtype,
+            normalize=normalize,
+            size=size,
+            interpolation=interpolation,
+            samples=samples,
+            weights=weights,
+            classes=classes,
+            views=views,
+            boxes=boxes,
+        )
         feed = make_feed(
             self._selection,
             options,

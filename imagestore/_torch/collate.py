@@ -1,4 +1,4 @@
-"""A batch seen as the samples that a DataLoader collates. Only `imagestore.torch` imports this."""
+"""A batch seen as the samples that a DataLoader collates."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -9,7 +9,7 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from imagestore._feed.object_boxes import BOX_SAMPLE, BOXES
 from imagestore._feed.sample_reader import Batch, BatchKeys
-from imagestore._feed.to_tensors import take_rows
+from imagestore._torch.to_tensors import take_rows
 
 
 class Sample(dict[str, Any]):

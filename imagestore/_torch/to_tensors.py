@@ -1,4 +1,4 @@
-"""Batches as tensors over the same memory. Only `imagestore.torch` imports this."""
+"""Batches as tensors over the same memory."""
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
