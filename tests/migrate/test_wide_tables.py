@@ -54,16 +54,23 @@ def test_the_whole_csv_decides_the_types(last, dtype, migrate, tmp_path, monkeyp
     assert column(store, "name") == ["x", "7", "007"]
 
 
-@pytest.mark.parametrize(("table", "advice", "label"), [(np.c_[Y, ROWS], 0, 1), (np.c_[ROWS, Y], 1, 21)])
+@pytest.mark.parametrize(("table", "advice", "label"), [(np.c_[Y, ROWS], "follow", 1), (np.c_[ROWS, Y], "before", 21)])
 def test_without_a_header_the_user_says_where_the_pixels_are(table, advice, label, migrate, tmp_path):
     path = write(tmp_path / "f", csv(None, table).encode())
     with pytest.raises(ImageStoreError, match="--shape"):
         migrate(path)
-    with pytest.raises(ImageStoreError, match="21 numeric columns") as error:
+    with pytest.raises(ImageStoreError, match=r"21 numeric columns.*a wrong choice shifts") as error:
         migrate(path, shape="4x5")
-    store = migrate(path, shape="4x5", images=re.findall('--images "(.*?)"', str(error.value))[advice])
+    (images,) = re.findall(f"{advice} 'column_{label}', pass --images \"(.*?)\"", str(error.value))
+    store = migrate(path, shape="4x5", images=images)
     assert_holds(store, IMAGES)
     assert column(store, f"column_{label}") == Y
+
+
+def test_each_series_that_could_be_the_pixels_is_offered(migrate):
+    table = pa.table({"mask0": [0], "mask1": [1], "pixel0": [7], "pixel1": [8]})
+    with pytest.raises(ImageStoreError, match='--images "mask0:mask1" or --images "pixel0:pixel1"'):
+        migrate(table, shape="1x2")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from imagestore._migrate.common.errors import NoImagesError
 from imagestore._migrate.common.options import Options, format_option
 
+_MAX_SERIES_SHOWN = 4
 _NUMBER = re.compile(r"[0-9]+")
 _NOT_PIXELS = re.compile(r"(.*[ _.-])?(label|class|target|id|index|split|fold)s?_*|y|__index_level_\d+__|", re.I)
 
@@ -39,11 +40,16 @@ def pixel_columns(numeric: Sequence[str], options: Options) -> list[str]:
             return _in_order(chosen)
     if len(numeric) < size:
         fix = f"Give a shape that they fill, such as --shape 1x{len(unnamed or numeric)}."
+    elif fitting:
+        ranges = " or ".join(f'--images "{names[0]}:{names[-1]}"' for names in fitting[:_MAX_SERIES_SHOWN])
+        fix = f"Several series of columns fit. Choose the one that holds the pixels: {ranges}."
     else:
-        first, last = (fitting[0][0], fitting[0][-1]) if fitting else (numeric[-size], numeric[-1])
-        fix = f'Name the first and the last that hold pixels, as with --images "{first}:{last}".'
-        if not fitting:
-            fix += f' If the pixels come first, that is --images "{numeric[0]}:{numeric[size - 1]}".'
+        # Either range gives images without an error, so neither may look like the answer.
+        fix = (
+            "Look at the table to see which columns are not pixels, since a wrong choice shifts every image. "
+            f'If the pixels follow {numeric[-size - 1]!r}, pass --images "{numeric[-size]}:{numeric[-1]}". '
+            f'If they come before {numeric[size]!r}, pass --images "{numeric[0]}:{numeric[size - 1]}".'
+        )
     raise NoImagesError(
         f"has {len(numeric):,} numeric columns, and --shape {shape} needs {size:,}.", fix, flag="--shape"
     )
