@@ -5,6 +5,8 @@ import pickle
 
 import numpy as np
 
+from imagestore._migrate.common.types import Findings
+from imagestore._migrate.decode.containers.document import StreamContext
 from imagestore._migrate.decode.pickles import load_pickles
 
 A = (np.arange(360) * 7 % 256).astype("u1").reshape(4, 6, 5, 3)
@@ -15,8 +17,12 @@ def objects(*items):
     return np.fromiter(items, object, len(items))
 
 
+def caller(trust=False):
+    return StreamContext(Findings(), trust)
+
+
 def load_all(data, **options):
-    return list(load_pickles(io.BytesIO(data), **options))
+    return list(load_pickles(io.BytesIO(data), caller(**options)))
 
 
 def load(data, **options):

@@ -19,11 +19,11 @@ import pytest
 from PIL import Image
 
 from imagestore._base.errors import SourceError
-from imagestore._migrate.decode.pickles import load_only_pickle, load_pickles, looks_like_pickle
+from imagestore._migrate.decode.pickles import load_pickles, looks_like_pickle
 from tests.kinds import TEXT
 from tests.memory import traced
 from tests.migrate.helpers import pixels
-from tests.migrate.pickles_support import PROTOCOLS, A, assert_same, load, load_all, objects, round_trip
+from tests.migrate.pickles_support import PROTOCOLS, A, assert_same, caller, load, load_all, objects, round_trip
 
 UNCHANGED = {
     "numbers": [0, 1, 255, 256, -1, 2**31, -(2**70), 1.5, float("inf"), 1 + 2j, True, False, None],
@@ -179,7 +179,7 @@ def test_several_dumps_from_fresh_and_reused_picklers(kind, protocol):
         assert_same(load_all(data), values)
         with gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(b"skip" + data, 1))) as stream:
             stream.read(4)
-            assert_same(list(load_pickles(stream)), values)
+            assert_same(list(load_pickles(stream, caller())), values)
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -217,7 +217,7 @@ def test_words_that_repeat_within_fresh_dumps_are_not_ambiguous(values):
 
 def peak_memory(data):
     with traced() as memory:
-        collections.deque(load_pickles(io.BytesIO(data)), maxlen=0)
+        collections.deque(load_pickles(io.BytesIO(data), caller()), maxlen=0)
     return memory.peak
 
 
@@ -241,7 +241,7 @@ def test_pixels_are_held_once(protocol):
 def test_no_cycle_holds_the_pixels():
     gc.disable()
     try:
-        dumps = load_pickles(io.BytesIO(pickle.dumps([pixels(300, 300), pixels(300, 300)]) * 2))
+        dumps = load_pickles(io.BytesIO(pickle.dumps([pixels(300, 300), pixels(300, 300)]) * 2), caller())
         for _ in range(2):
             references = [weakref.ref(array) for array in next(dumps)]
             assert [reference() for reference in references] == [None, None]
@@ -264,7 +264,7 @@ def one_sample(i):
 def test_files_of_one_sample_load_as_the_standard_library_loads_them(protocol):
     for i in range(120):
         data = pickle.dumps(one_sample(i), protocol)
-        assert_same(load_only_pickle(data), pickle.loads(data))
+        assert_same(load(data), pickle.loads(data))
 
 
 @pytest.mark.parametrize(

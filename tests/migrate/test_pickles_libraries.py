@@ -13,7 +13,7 @@ import pytest
 from imagestore._base.errors import SourceError
 from imagestore._migrate.decode.pickles import ColumnDict, load_torch_zip, torch_folder
 from tests.migrate.helpers import pixels
-from tests.migrate.pickles_support import A, assert_same, load, objects, round_trip
+from tests.migrate.pickles_support import A, assert_same, caller, load, objects, round_trip
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def load_saved(data):
     if not data.startswith(b"PK"):
         return load(data)
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        return load_torch_zip(archive, torch_folder(archive))
+        return load_torch_zip(archive, torch_folder(archive), caller(), claim=lambda name: None)
 
 
 FORMS = ["zip", "legacy", 2, 4]
@@ -186,8 +186,9 @@ def test_none_of_the_libraries_is_imported(pd, torch, tmp_path):
     table = pd.DataFrame({"a": pd.array(["x"], "string[pyarrow]"), "b": pd.array([1], "int8[pyarrow]")})
     (tmp_path / "a").write_bytes(pickle.dumps([table, torch.ones(1)]))
     program = (
-        "import sys; from imagestore._migrate.decode.pickles import load_pickles\n"
-        "print(len(next(load_pickles(open(sys.argv[1], 'rb')))), {'pandas', 'torch'} & set(sys.modules))"
+        "import sys, types; from imagestore._migrate.decode.pickles import load_pickles\n"
+        "caller = types.SimpleNamespace(trust=False, findings=None)\n"
+        "print(len(next(load_pickles(open(sys.argv[1], 'rb'), caller))), {'pandas', 'torch'} & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", program, tmp_path / "a"], capture_output=True, text=True)
     assert result.stdout.strip() == "2 set()", result.stderr

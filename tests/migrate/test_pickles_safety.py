@@ -15,7 +15,7 @@ from imagestore._base.errors import SourceError
 from imagestore._migrate.decode.pickles import load_pickles, looks_like_pickle
 from imagestore._migrate.decode.pickles.tensors import LEGACY_MAGIC
 from tests.migrate.helpers import pixels
-from tests.migrate.pickles_support import PROTOCOLS, A, assert_same, load, load_all, objects, round_trip
+from tests.migrate.pickles_support import PROTOCOLS, A, assert_same, caller, load, load_all, objects, round_trip
 
 pytestmark = pytest.mark.own_code
 
@@ -154,7 +154,7 @@ def test_truncation_is_never_taken_for_the_end(protocol):
     first = pickle.dumps(A[0], protocol)
     data = pickle.dumps({"é": [pixels(17, 17), pixels(17, 17)], "n": [1, 2, 300, 70_000, 0.5]}, protocol)
     for end in range(1, len(data)):
-        dumps = load_pickles(io.BytesIO(first + data[:end]))
+        dumps = load_pickles(io.BytesIO(first + data[:end]), caller())
         assert_same(next(dumps), A[0])
         with pytest.raises(SourceError, match="truncated"):
             next(dumps)

@@ -8,7 +8,7 @@ import pytest
 
 from imagestore import ImageStoreError
 from imagestore._migrate.decode import tasks
-from tests.migrate.helpers import assert_holds, pixels, write
+from tests.migrate.helpers import assert_holds, pixels, run, write
 
 IMAGES = pixels(24, 9, 8, 3)
 
@@ -46,6 +46,13 @@ def test_both_ways_agree(name, ids, migrate, tmp_path, monkeypatch):
     assert quick.index.to_pydict() == plain.index.to_pydict()
     (tmp_path / "in").rename(tmp_path / "moved")
     assert len(migrate(tmp_path / "moved", "quick")) == len(IMAGES)
+
+
+def test_what_a_file_does_not_keep_is_named(tmp_path):
+    time = pytest.importorskip("pandas").Timestamp("2020-01-01", tz="UTC")
+    for number, image in enumerate(IMAGES):
+        write(tmp_path / "in" / f"{number}.pkl", pickle.dumps({"image": image, "time": time}))
+    assert "except time zones" in run("migrate", tmp_path / "in", tmp_path / "store")[1]
 
 
 def test_a_bad_file_among_them_is_named(migrate, tmp_path):

@@ -29,6 +29,11 @@ def expansion_error(limit: int, other_cause: str = "", *, can_unpack: bool = Tru
     )
 
 
+def check_group_depth(depth: int) -> None:
+    if depth > MAX_VALUE_DEPTH:
+        raise SourceError(f"nests groups more than {MAX_VALUE_DEPTH} deep, or links a group into itself.")
+
+
 def check_pixels(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise SourceError(

@@ -16,7 +16,7 @@ from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.text import ENCODING_ADVICE, decode_text
 from imagestore._migrate.common.types import Column
 from imagestore._migrate.decode.containers import compressed
-from imagestore._migrate.decode.containers.document import ImageFile, StreamContext
+from imagestore._migrate.decode.containers.document import ImageStream, StreamContext
 from imagestore._migrate.decode.containers.formats import read_documents
 from imagestore._migrate.decode.containers.unsupported import is_text_file
 from imagestore._migrate.decode.structures.values import ARRAYS, describe_value, normalise
@@ -166,4 +166,4 @@ def _as_columns(value: Any) -> dict[str, Column]:
 def _is_column(value: Any) -> bool:
     if isinstance(value, ARRAYS):
         return value.ndim <= 2
-    return hasattr(value, "__len__") and not isinstance(value, str | bytes | dict | ImageFile)
+    return hasattr(value, "__len__") and not isinstance(value, str | bytes | dict | ImageStream)

@@ -19,7 +19,7 @@ from imagestore._migrate.common.types import DecodedBatch, Findings, Source
 from imagestore._migrate.common.vocabulary import IMAGE_SUFFIXES
 from imagestore._migrate.decode.containers.document import StreamContext
 from imagestore._migrate.decode.containers.formats import read_documents
-from imagestore._migrate.decode.pickles import load_only_pickle
+from imagestore._migrate.decode.pickles import load_pickles
 from imagestore._migrate.decode.source import folder_columns
 from imagestore._migrate.decode.structures.axes import image_axes
 from imagestore._migrate.decode.structures.recognise import find_tables
@@ -51,9 +51,10 @@ def decode_small_files(sources: Sequence[Source], options: Options) -> DecodedSm
         return None
     rows: list[Any] = []
     checksums: list[int] = []
+    context = StreamContext(Findings(), limit=expanded_limit(_MAX_FILE_BYTES))
     try:
         data = _read(sources[0])
-        first = _load_value(data)
+        first = _load_value(data, context)
         signature, items = _signature_and_items(first)
         findings = Findings()
         (table,) = find_tables(first, options, findings)
@@ -74,7 +75,7 @@ def decode_small_files(sources: Sequence[Source], options: Options) -> DecodedSm
             if could_be_labels and image_files_for(os.path.basename(source.path)):
                 break
             data = _read(source)
-            other_signature, items = _signature_and_items(_load_value(data))
+            other_signature, items = _signature_and_items(_load_value(data, context))
             if other_signature != signature:
                 break
             rows.append(items)
@@ -107,12 +108,15 @@ def _read(source: Source) -> bytes:
     return data
 
 
-def _load_value(data: bytes) -> object:
+def _load_value(data: bytes, context: StreamContext) -> object:
+    """The file's only value. Raises if it has several, or if reading it found anything to report."""
+    findings, member = context.findings, ""
     if data.startswith(PICKLE_PROTOCOLS):
-        return load_only_pickle(data)
-    findings = Findings()
-    ((value, context),) = read_documents(io.BytesIO(data), StreamContext(findings, limit=expanded_limit(len(data))))
-    if context.member or findings.notes or findings.left_out:
+        (value,) = load_pickles(io.BytesIO(data), context)
+    else:
+        (document,) = read_documents(io.BytesIO(data), context)
+        value, member = document.value, document.context.member
+    if member or findings.notes or findings.left_out or findings.excepted:
         raise ValueError("there is more to say about this file")
     return value
 

@@ -18,9 +18,9 @@ from imagestore._migrate.common.types import IN_MEMORY, MEMORY_SOURCE, DecodedBa
 from imagestore._migrate.common.vocabulary import IMAGE_SUFFIXES
 from imagestore._migrate.decode import sibling_labels
 from imagestore._migrate.decode.companions import decode_with_companions
-from imagestore._migrate.decode.containers.document import Document, ImageFile, StreamContext
+from imagestore._migrate.decode.containers.document import Document, ImageStream, StreamContext
 from imagestore._migrate.decode.containers.formats import read_documents
-from imagestore._migrate.decode.containers.hdf5_zarr import read_zarr
+from imagestore._migrate.decode.containers.zarr_folders import read_zarr
 from imagestore._migrate.decode.fields import decode_fields
 from imagestore._migrate.decode.pictures.formats import read_pictures
 from imagestore._migrate.decode.prefetch import prefetch_map
@@ -132,7 +132,7 @@ def _read_large(source: Source, context: StreamContext, options: Options) -> Ite
 def _pair_images_with_labels(found: Iterator[Document], options: Options) -> Iterator[Document]:
     """Join `dump(X); dump(y)` into (X, y), for as long as the file goes on in such pairs."""
     for first in found:
-        is_loaded = not first.context.member and not isinstance(first.value, LazyArray | ImageFile | dict)
+        is_loaded = not first.context.member and not isinstance(first.value, LazyArray | ImageStream | dict)
         kind = kind_of(images := normalise(first.value), options) if is_loaded else None
         second = next(found, None) if kind is ValueKind.MANY or kind in SINGLE else None
         labels = second and normalise(second.value)
@@ -180,7 +180,7 @@ class _Decoder:
 
     def _decode_members(self, found: Iterator[Document]) -> Iterator[DecodedBatch]:
         def is_image(document: Document) -> bool:
-            return isinstance(document.value, ImageFile) and isinstance(document.value.stream, io.BytesIO)
+            return isinstance(document.value, ImageStream) and isinstance(document.value.stream, io.BytesIO)
 
         def start(document: Document) -> Iterator[DecodedBatch]:
             return _decode_first(self.document(document)) if is_image(document) else self.document(document)
@@ -203,7 +203,7 @@ class _Decoder:
         value, context = document
         if context.member and isinstance(value, ImageStoreError):
             raise value
-        if isinstance(value, ImageFile):
+        if isinstance(value, ImageStream):
             yield from self._decode_frames(value.stream, context)
             return
         if sibling_labels.looks_like_labels(value, context.name) and sibling_labels.is_sibling_label_file(

@@ -13,7 +13,8 @@ from numpy.lib import format as npy
 
 from imagestore._base.errors import SourceError
 from imagestore._migrate.common.inventory import ByteInventory
-from imagestore._migrate.common.types import Array, Findings, LazyArray
+from imagestore._migrate.common.types import Array, LazyArray
+from imagestore._migrate.decode.containers.document import StreamContext
 from imagestore._migrate.decode.pickles import load_one_pickle
 
 NPY = npy.MAGIC_PREFIX
@@ -34,10 +35,10 @@ def read_idx(stream: BinaryIO, extent: ByteInventory) -> LazyArray:
     return array
 
 
-def read_npy_arrays(stream: BinaryIO, extent: ByteInventory, findings: Findings, *, trust: bool) -> Iterator[object]:
+def read_npy_arrays(stream: BinaryIO, context: StreamContext, extent: ByteInventory) -> Iterator[object]:
     """Every array in the file. Calling `np.save` again on an open file puts another array after the first."""
     while True:
-        array = read_npy(lambda: stream, findings, trust=trust)
+        array = read_npy(lambda: stream, context)
         end = _end_of(array, stream)
         extent.claim(0, end)
         yield array
@@ -52,34 +53,30 @@ def _end_of(array: object, stream: BinaryIO) -> int:
     return stream.tell() + (array.nbytes if isinstance(array, LazyArray) else 0)
 
 
-def read_npy(
-    open_stream: Callable[[], BinaryIO], findings: Findings, *, trust: bool, eager_bytes: int = _EAGER_BYTES
-) -> object:
+def read_npy(open_stream: Callable[[], BinaryIO], context: StreamContext, eager_bytes: int = _EAGER_BYTES) -> object:
     """The array that starts at the stream's position."""
     stream = open_stream()
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read_header(stream)
     if dtype.hasobject:
-        return load_one_pickle(stream, trust=trust, excepted=findings.excepted)
+        return load_one_pickle(stream, context)
     if min(shape, default=0) < 0:
         raise SourceError(f"is a damaged .npy file: its shape is {shape}.")
     count = math.prod(shape)
     if fortran_order or not shape or count * dtype.itemsize <= eager_bytes:
-        return _read_values(stream, count, dtype).reshape(shape, order="F" if fortran_order else "C")
+        return _read_items(stream, count, dtype).reshape(shape, order="F" if fortran_order else "C")
     return _lazy_array(open_stream, stream.tell(), shape, dtype)
 
 
-def read_npz(
-    archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], findings: Findings, *, trust: bool
-) -> dict[str, object]:
+def read_npz(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], context: StreamContext) -> dict[str, object]:
     # A member stays open while it is read in order, so it is inflated once and its checksum is checked.
     member_stream: Any = lru_cache(maxsize=4)(archive.open)
 
     def array(member: zipfile.ZipInfo) -> object:
-        value = read_npy(lambda: member_stream(member), findings, trust=trust, eager_bytes=_EAGER_BYTES // len(members))
+        value = read_npy(lambda: member_stream(member), context, eager_bytes=_EAGER_BYTES // len(members))
         end = _end_of(value, member_stream(member))
         if end < member.file_size:  # Asking about any other member would inflate it twice.
-            with ByteInventory(findings, member_stream(member), "array") as extent:
+            with ByteInventory(context.findings, member_stream(member), "array") as extent:
                 extent.claim(0, end)
         return value
 
@@ -96,13 +93,13 @@ def _lazy_array(
         position = offset + start * row * dtype.itemsize
         if stream.tell() != position:
             stream.seek(position)
-        return _read_values(stream, (stop - start) * row, dtype).reshape(stop - start, *shape[1:])
+        return _read_items(stream, (stop - start) * row, dtype).reshape(stop - start, *shape[1:])
 
     return LazyArray(shape, dtype, read)
 
 
-def _read_values(stream: BinaryIO, count: int, dtype: np.dtype[Any]) -> Array:
-    """Read `count` values. Memory grows only with the bytes that are really there, whatever a header claims."""
+def _read_items(stream: BinaryIO, count: int, dtype: np.dtype[Any]) -> Array:
+    """Read `count` items. Memory grows only with the bytes that are really there, whatever a header claims."""
     wanted = count * dtype.itemsize
     data: Any = stream.read(min(wanted, _BLOCK_BYTES))
     if len(data) == _BLOCK_BYTES < wanted:

@@ -12,7 +12,7 @@ from imagestore._migrate.decode.containers.archives import Archive
 _DEFAULTS = Options()
 
 
-class ImageFile(NamedTuple):
+class ImageStream(NamedTuple):
     """An encoded image, not yet decoded."""
 
     stream: BinaryIO

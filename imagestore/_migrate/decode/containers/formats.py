@@ -13,7 +13,7 @@ from imagestore._migrate.common import limits
 from imagestore._migrate.common.errors import prefixed_error
 from imagestore._migrate.common.inventory import ByteInventory, Inventory
 from imagestore._migrate.common.signatures import PICKLE_PROTOCOLS, ZIP, image_format
-from imagestore._migrate.decode.containers import arrays, compressed, hdf5_zarr
+from imagestore._migrate.decode.containers import arrays, compressed, hdf5
 from imagestore._migrate.decode.containers.archives import (
     Archive,
     Tar,
@@ -23,7 +23,7 @@ from imagestore._migrate.decode.containers.archives import (
     without_ignored,
     zip_files,
 )
-from imagestore._migrate.decode.containers.document import Document, ImageFile, StreamContext
+from imagestore._migrate.decode.containers.document import Document, ImageStream, StreamContext
 from imagestore._migrate.decode.containers.field_members import FieldMembers
 from imagestore._migrate.decode.containers.parquet import claim_parquet_bytes, read_parquet
 from imagestore._migrate.decode.containers.pixel_csv import PixelCsv
@@ -53,7 +53,7 @@ def read_documents(stream: BinaryIO, context: StreamContext) -> Iterator[Documen
             yield from _read_members(Tar(stream), context)
         elif image_format(head):
             extent.claim_all()  # `read_pictures` accounts for it.
-            yield Document(ImageFile(stream), context)
+            yield Document(ImageStream(stream), context)
         elif compression := compressed.compression_of(head):
             yield from _read_compressed(stream, compression, context, extent)
         elif head.startswith((ZIP, b"PK\x05\x06")):
@@ -67,29 +67,34 @@ def read_documents(stream: BinaryIO, context: StreamContext) -> Iterator[Documen
 def _read_values(stream: BinaryIO, head: bytes, context: StreamContext, extent: ByteInventory) -> Iterator[object]:
     """The values in a file that is neither an archive, nor compressed, nor an image. Its reader claims its bytes."""
     has_protocol = head.startswith(PICKLE_PROTOCOLS)
-    if not (has_protocol and looks_like_pickle(head)):
-        if head.startswith(arrays.NPY):
-            extent.content = "array"
-            return arrays.read_npy_arrays(stream, extent, context.findings, trust=context.trust)
-        if hdf5_zarr.is_hdf5(head):
-            return hdf5_zarr.read_hdf5(stream, head, context, extent)
-        if head.startswith(b"PAR1"):
-            claim_parquet_bytes(stream, extent)
-            return read_parquet(stream, context)
-        if is_readme(context.name) and not arrays.is_idx(head) and not looks_like_pickle(head):
-            extent.claim_all()
-            context.findings.leave_out(f"the document {context.member or context.name}")
-            return iter(())
-        check_not_known_unsupported(head)
-        if arrays.is_idx(head):
-            return iter([arrays.read_idx(stream, extent)])
-        if context.options.shape and is_text_file(head) and (csv := PixelCsv(stream, context.options)).has_numbers:
-            extent.claim_all()
-            return csv.tables(context.findings)
-        if not has_protocol and not looks_like_pickle(head):
-            raise unsupported_format_error(head, is_member=bool(context.member))
+    if has_protocol and looks_like_pickle(head):  # Its pixels could match a signature that lies further in.
+        return _read_pickles(stream, context, extent)
+    if head.startswith(arrays.NPY):
+        extent.content = "array"
+        return arrays.read_npy_arrays(stream, context, extent)
+    if hdf5.is_hdf5(head):
+        return hdf5.read_hdf5(stream, head, context, extent)
+    if head.startswith(b"PAR1"):
+        claim_parquet_bytes(stream, extent)
+        return read_parquet(stream, context)
+    if is_readme(context.name) and not arrays.is_idx(head) and not looks_like_pickle(head):
+        extent.claim_all()
+        context.findings.leave_out(f"the document {context.member or context.name}")
+        return iter(())
+    check_not_known_unsupported(head)
+    if arrays.is_idx(head):
+        return iter([arrays.read_idx(stream, extent)])
+    if context.options.shape and is_text_file(head) and (csv := PixelCsv(stream, context.options)).has_numbers:
+        extent.claim_all()
+        return csv.tables(context.findings)
+    if has_protocol or looks_like_pickle(head):  # This is a damaged pickle, or one of protocol 0 or 1.
+        return _read_pickles(stream, context, extent)
+    raise unsupported_format_error(head, is_member=bool(context.member))
+
+
+def _read_pickles(stream: BinaryIO, context: StreamContext, extent: ByteInventory) -> Iterator[object]:
     extent.claim_all()
-    return load_pickles(stream, trust=context.trust, excepted=context.findings.excepted)
+    return load_pickles(stream, context)
 
 
 def _read_compressed(
@@ -98,8 +103,8 @@ def _read_compressed(
     extent.content = "compressed data"
     with compressed.decompress(stream, compression, context.limit, extent) as inner:
         for document in read_documents(inner, replace(context, depth=context.depth + 1)):
-            if isinstance(document.value, ImageFile) and document.value.stream is inner:
-                document = document._replace(value=ImageFile(io.BytesIO(inner.read())))
+            if isinstance(document.value, ImageStream) and document.value.stream is inner:
+                document = document._replace(value=ImageStream(io.BytesIO(inner.read())))
             yield document
             del document
         compressed.drain(inner)
@@ -114,13 +119,11 @@ def _read_zip(stream: BinaryIO, context: StreamContext, extent: ByteInventory) -
         visible = [name for name, member in files.items() if not is_ignored(member.filename.split("/"))]
         with Inventory(context.findings, "members of the zip archive", files) as members:
             if folder := torch_folder(archive):
-                excepted = context.findings.excepted
-                value = load_torch_zip(archive, folder, trust=context.trust, excepted=excepted, claim=members.claim)
-                yield Document(value, context)
+                yield Document(load_torch_zip(archive, folder, context, members.claim), context)
             elif visible and all(re.fullmatch(r"[^/]+\.npy", files[name].filename) for name in visible):
                 latest = [files[name] for name in visible if name == files[name].filename]
                 members.claim(*(member.filename for member in latest))
-                yield Document(arrays.read_npz(archive, latest, context.findings, trust=context.trust), context)
+                yield Document(arrays.read_npz(archive, latest, context), context)
                 rest = {name: files[name] for name in files.keys() - visible}  # These are ignored, or reported.
                 yield from _read_members(Zip(archive, rest, members), context)
             else:

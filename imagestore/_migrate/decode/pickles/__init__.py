@@ -10,14 +10,13 @@ classes and functions that a pickle may name. Their constructors are in a module
 """
 
 from imagestore._migrate.decode.pickles.sniff import looks_like_pickle
-from imagestore._migrate.decode.pickles.stream import load_one_pickle, load_only_pickle, load_pickles
+from imagestore._migrate.decode.pickles.stream import load_one_pickle, load_pickles
 from imagestore._migrate.decode.pickles.table import ColumnDict, series_column
 from imagestore._migrate.decode.pickles.torch_zip import load_torch_zip, torch_folder
 
 __all__ = [
     "ColumnDict",
     "load_one_pickle",
-    "load_only_pickle",
     "load_pickles",
     "load_torch_zip",
     "looks_like_pickle",

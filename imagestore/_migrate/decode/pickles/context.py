@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from imagestore._base.errors import SourceError
 from imagestore._migrate.common.inventory import TIME_ZONES
+from imagestore._migrate.common.types import Findings
 from imagestore._migrate.decode.pickles.errors import too_large_error
 from imagestore._migrate.decode.pickles.limits import BASE_EXPANSION_BYTES, BYTES_PER_ITEM, MAX_EXPANSION, MAX_KEY_ITEMS
 from imagestore._migrate.decode.pickles.reader import ByteReader
@@ -13,13 +15,20 @@ from imagestore._migrate.decode.pickles.standins import Intermediate
 RELEASED = Intermediate()  # This takes the place of a temporary value in the memo. No Pickler refers to one twice.
 
 
+class Caller(Protocol):
+    """What a load needs from whoever asks for it. A container's `StreamContext` is one."""
+
+    trust: bool  # If this is set, classes that are not on the allowlist are imported and run.
+    findings: Findings  # These are told of whatever the loaded values do not keep.
+
+
 class LoadContext:
     """One file being loaded: its reader, what it may import, and how far it has expanded."""
 
     __slots__ = (
         "depth",
-        "excepted",
         "find_global",
+        "findings",
         "load_persistent",
         "memo",
         "other_input_bytes",
@@ -28,17 +37,10 @@ class LoadContext:
         "trust",
     )
 
-    def __init__(
-        self,
-        reader: ByteReader,
-        find_global: Callable[[str, str, bool], object],
-        trust: bool,
-        excepted: set[str] | None,
-    ) -> None:
-        self.excepted = set() if excepted is None else excepted  # This gains what the loaded values do not keep.
+    def __init__(self, reader: ByteReader, find_global: Callable[[str, str, bool], object], caller: Caller) -> None:
         self.reader = reader
-        self.find_global = find_global
-        self.trust = trust
+        self.find_global = find_global  # It is passed in, because the allowlist's modules import this one.
+        self.trust, self.findings = caller.trust, caller.findings
         self.load_persistent: Callable[[object], object] | None = None
         self.memo: dict[int, object] = {}  # This belongs to the dump that is being run.
         self.depth = 0  # This counts pickles within pickles.
@@ -58,7 +60,7 @@ class LoadContext:
     def drop_zone(self, zone: object) -> None:
         """pandas and Arrow keep a time in UTC and its zone apart, and only the time is loaded."""
         if zone is not None:
-            self.excepted.add(TIME_ZONES)
+            self.findings.excepted.add(TIME_ZONES)
 
     def release_from_memo(self, data: object) -> None:
         """Drop bytes that were just copied from the memo's last entries, so that memory does not hold them twice."""

@@ -12,14 +12,13 @@ with one memo, from the last dump that is known to be fresh or from one of its n
 is no sign and the two readings differ, `ambiguity` refuses the file.
 """
 
-import io
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from imagestore._base.errors import SourceError
 from imagestore._migrate.decode.pickles.allowlist import find_global
 from imagestore._migrate.decode.pickles.ambiguity import MemoAmbiguityCheck, ambiguous_memo_error
-from imagestore._migrate.decode.pickles.context import LoadContext
+from imagestore._migrate.decode.pickles.context import Caller, LoadContext
 from imagestore._migrate.decode.pickles.errors import MissingMemoError, TruncatedError, as_source_error, truncated_error
 from imagestore._migrate.decode.pickles.finalize import finalize
 from imagestore._migrate.decode.pickles.machine import PROTO, Machine
@@ -36,17 +35,17 @@ _MAX_HEADER_DUMPS = 3
 _REPLAY_COST_PER_BYTE = 32
 
 
-def load_pickles(stream: BinaryIO, *, trust: bool = False, excepted: set[str] | None = None) -> Iterator[object]:
+def load_pickles(stream: BinaryIO, caller: Caller) -> Iterator[object]:
     """Yield each dump of a seekable stream, from its position on, as plain values.
 
     These are builtin containers, strings, numbers and dates, NumPy arrays (which may be read-only) and
-    scalars, PIL images and `ColumnDict`s. With `trust`, classes that are not on the allowlist are imported and run.
+    scalars, PIL images and `ColumnDict`s.
     """
     try:
         reader = ByteReader(stream)
         if reader.at_end():
             raise SourceError("the pickle is empty; copy, download or save it again")
-        dumps = _DumpLoader(LoadContext(reader, find_global, trust, excepted))
+        dumps = _DumpLoader(LoadContext(reader, find_global, caller))
         yield dumps.load_next()
         while _has_more(reader):
             yield dumps.load_next()
@@ -56,24 +55,18 @@ def load_pickles(stream: BinaryIO, *, trust: bool = False, excepted: set[str] | 
         raise as_source_error(error) from error
 
 
-def load_one_pickle(stream: BinaryIO, *, trust: bool = False, excepted: set[str] | None = None) -> object:
+def load_one_pickle(stream: BinaryIO, caller: Caller) -> object:
     """The dump at the stream's position. The stream is left just past it."""
     start, reader = stream.tell(), ByteReader(stream)
     try:
         if reader.at_end():
             raise truncated_error()
-        value = _DumpLoader(LoadContext(reader, find_global, trust, excepted)).load_next()
+        value = _DumpLoader(LoadContext(reader, find_global, caller)).load_next()
     except SourceError:
         raise
     except Exception as error:
         raise as_source_error(error) from error
     stream.seek(start + reader.tell())
-    return value
-
-
-def load_only_pickle(data: bytes) -> object:
-    """The value of a small file of one dump. Any other number of dumps is a ValueError."""
-    (value,) = load_pickles(io.BytesIO(data))
     return value
 
 

@@ -6,15 +6,14 @@ from typing import BinaryIO, cast
 
 from imagestore._base.errors import SourceError
 from imagestore._migrate.decode.pickles.allowlist import find_global
-from imagestore._migrate.decode.pickles.context import LoadContext
+from imagestore._migrate.decode.pickles.context import Caller, LoadContext
 from imagestore._migrate.decode.pickles.errors import as_source_error, damaged_error
 from imagestore._migrate.decode.pickles.finalize import finalize
 from imagestore._migrate.decode.pickles.machine import Machine
 from imagestore._migrate.decode.pickles.reader import ByteReader, allocate
 from imagestore._migrate.decode.pickles.tensors import StorageResolver, Uint8Array
 
-_METADATA = ("data.pkl", "version", "byteorder", ".format_version", ".storage_alignment")
-_METADATA_FOLDER = (".data/version", ".data/serialization_id")
+_METADATA = "data.pkl version byteorder .format_version .storage_alignment .data/version .data/serialization_id"
 
 
 def torch_folder(archive: zipfile.ZipFile) -> str | None:
@@ -25,14 +24,7 @@ def torch_folder(archive: zipfile.ZipFile) -> str | None:
     return folder if has_version and f"{folder}data.pkl" in names else None
 
 
-def load_torch_zip(
-    archive: zipfile.ZipFile,
-    folder: str,
-    *,
-    trust: bool = False,
-    excepted: set[str] | None = None,
-    claim: Callable[[str], None] = lambda name: None,
-) -> object:
+def load_torch_zip(archive: zipfile.ZipFile, folder: str, caller: Caller, claim: Callable[[str], None]) -> object:
     """The saved object, with NumPy arrays for tensors. See `load_pickles` for what may be in it.
 
     `claim` is called with the name of each member that goes into the object.
@@ -43,7 +35,7 @@ def load_torch_zip(
             "Load it with torch.load and pass the result to imagestore.migrate, or save it again after "
             "torch.serialization.set_crc32_options(True).",
         )
-    for name in (*_METADATA, *_METADATA_FOLDER):
+    for name in _METADATA.split():
         claim(folder + name)
 
     def fetch(key: str, size: int) -> Uint8Array:
@@ -67,7 +59,7 @@ def load_torch_zip(
             with archive.open(f"{folder}byteorder") as stream:
                 big_endian = stream.read(3) == b"big"
         with archive.open(f"{folder}data.pkl") as stream:
-            context = LoadContext(ByteReader(cast(BinaryIO, stream)), find_global, trust, excepted)
+            context = LoadContext(ByteReader(cast(BinaryIO, stream)), find_global, caller)
             context.load_persistent = StorageResolver(fetch, ">" if big_endian else "<")
             try:
                 value = Machine(context, {}).run()

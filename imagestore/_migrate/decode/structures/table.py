@@ -19,6 +19,7 @@ from imagestore._migrate.common.limits import STREAMED_BYTES
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Array, Column, DecodedBatch, Findings, LazyArray, Origin, Pixels
 from imagestore._migrate.decode.containers.arrays import NPY, read_npy
+from imagestore._migrate.decode.containers.document import StreamContext
 from imagestore._migrate.decode.pictures.chunks import account_for_info
 from imagestore._migrate.decode.pictures.convert import Picture, convert_picture, drops_detail, mode_of, note_scaling
 from imagestore._migrate.decode.pictures.formats import read_pictures
@@ -185,7 +186,7 @@ def _decode_item(
         picture = from_pillow(value, options, findings)
     else:
         if data:
-            value = read_npy(partial(io.BytesIO, data), findings, trust=False)
+            value = read_npy(partial(io.BytesIO, data), StreamContext(findings))
         elif isinstance(value, bytes) and options.shape:
             value = np.frombuffer(value, np.uint8)
         if numeric_shape(value) is None:

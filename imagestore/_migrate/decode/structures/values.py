@@ -18,7 +18,7 @@ from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.signatures import SIGNATURE_BYTES, image_format
 from imagestore._migrate.common.types import Array, LazyArray, Unusable
 from imagestore._migrate.decode.containers.arrays import NPY
-from imagestore._migrate.decode.containers.parquet import column_dict_of
+from imagestore._migrate.decode.containers.arrow_tables import column_dict_of
 from imagestore._migrate.decode.pickles import ColumnDict, series_column
 
 MAX_RECORD_FIELDS = 16  # Up to this many items may be the fields of a record. More than that are rows.
