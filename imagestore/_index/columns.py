@@ -29,6 +29,9 @@ _SUPPORTED_VALUES = (
     f"length, of at most {MAX_VECTOR_LENGTH:,}; anything larger belongs in a field"
 )
 _CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError)
+# In a list that mixes one of these with anything else, Arrow would quietly make bytes of the strings, numbers of the
+# bools or ints of the unusual numbers, and it would crash on the times.
+_UNMIXABLE = (str, bool | np.bool_, np.datetime64, np.longdouble | np.complexfloating)
 
 
 def parse_column_types(columns: object) -> dict[str, pa.DataType]:
@@ -150,10 +153,16 @@ def _from_items(values: Iterable[Any]) -> pa.Array:
         return _from_lists(items)
     if item_types and all(issubclass(item_type, Mapping) for item_type in item_types):
         return _from_dicts(items)
-    # Arrow would quietly make bytes of the strings, or numbers of the bools.
-    if len({(issubclass(item_type, str), issubclass(item_type, bool | np.bool_)) for item_type in item_types}) > 1:
+    return _from_scalars(items, item_types)
+
+
+def _from_scalars(items: list[Any], item_types: set[type]) -> pa.Array:
+    if any(len({issubclass(item_type, kind) for item_type in item_types}) > 1 for kind in _UNMIXABLE):
         raise TypeError(f"it mixes {' and '.join(sorted(item_type.__name__ for item_type in item_types))}")
     array = pa.array(items)
+    if pa.types.is_floating(array.type) and any(issubclass(item_type, np.unsignedinteger) for item_type in item_types):
+        # Among floats, Arrow takes a large uint64 for a negative number. As an int, it is refused.
+        array = pa.array([int(item) if isinstance(item, np.unsignedinteger) else item for item in items], array.type)
     if any(issubclass(item_type, date | timedelta) for item_type in item_types):
         for item, stored in zip(items, array.to_pylist(), strict=True):
             if item is not None and not _is_same_time(item, stored):
