@@ -1,6 +1,5 @@
 """Images as users give them, checked and handed on in the form that is written."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Protocol
@@ -9,6 +8,7 @@ import numpy as np
 
 from imagestore._base.arrays import Array, Bytes, Ints, as_numpy
 from imagestore._base.errors import BadTypeError, BadValueError
+from imagestore._base.warn import warn
 from imagestore._codecs.base import Codec, EncodedImages
 from imagestore._format.field import LONGEST_SIDE, dtype_name
 from imagestore._format.geometry import Shape
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 _BYTES_PER_STACK = 2 << 20  # A stack this small is still in the cache when it is checksummed and written.
 _USUAL_CHANNELS = (1, 3, 4)
-_FRAMES_BELOW_APPEND = 7  # This points a warning at the line that calls `ImageStore.append`.
 _PLAIN_PIL_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
 
@@ -124,11 +123,10 @@ class ImageBatch:
         for shape in shapes:
             _check_axes(shape, layout, field_shape)
         if layout is None and field_shape is None and shapes and all(map(_looks_planar, shapes)):
-            warnings.warn(
+            warn(
                 f"Images of shape {shapes[0]} look as if their channels come first, but are stored {shapes[0][0]} "
                 f"pixels high with {shapes[0][2]} channels. Pass layout='CHW' to move the channels last, or "
-                "layout='HWC' if this is right.",
-                stacklevel=_FRAMES_BELOW_APPEND,
+                "layout='HWC' if this is right."
             )
         if layout == "CHW" and shapes:
             self.images = np.moveaxis(self.images, 1, 3) if stacked else [np.moveaxis(i, 0, 2) for i in self.images]

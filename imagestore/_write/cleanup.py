@@ -9,7 +9,6 @@ import os
 import re
 import secrets
 import sys
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from pathlib import Path
 from imagestore._backends import BACKENDS, hdf5, zarr
 from imagestore._base import fileio
 from imagestore._base.errors import DamagedStoreError, PathNotFoundError
+from imagestore._base.warn import warn
 from imagestore._format.manifest import (
     INDEX_FOLDER,
     INDEX_NAME,
@@ -56,10 +56,9 @@ def write_metadata(folder: LocalFolder, manifest: Manifest) -> None:
         try:
             fileio.replace(path, data, retry_seconds=0.5)
         except PermissionError:
-            warnings.warn(
+            warn(
                 f"{path} is open elsewhere, so other libraries will not see the latest commit until a write "
-                "after it is closed. The commit itself is safe.",
-                stacklevel=2,
+                "after it is closed. The commit itself is safe."
             )
 
 

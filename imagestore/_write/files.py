@@ -1,7 +1,6 @@
 """Image files as users give them to `append`, checked and handed on as records."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 
 from imagestore._base.arrays import Bytes, Ints, split_by_size
 from imagestore._base.errors import BadTypeError, BadValueError
+from imagestore._base.warn import warn
 from imagestore._codecs.base import Codec, EncodedImages
 from imagestore._codecs.decoding import BadFileError, check_file
 from imagestore._codecs.records import ImageFile, pack_records
@@ -19,7 +19,6 @@ from imagestore._native.threads import parallel_map
 
 _MODES = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
 _BYTES_PER_WRITE = 4 << 20
-_FRAMES_BELOW_APPEND = 8  # This points a warning at the line that calls `ImageStore.append`.
 
 
 class FileBatch:
@@ -91,11 +90,10 @@ def fit_files(
                 )
             first_with.setdefault(what, number)
     for what, number in first_with.items():
-        warnings.warn(
+        warn(
             f"{name_of(number)} has {what}, which {subject} does not show: it reads as {dtype} "
             f"{_MODES[math.prod(channels)]}. The file is kept whole, and a copy with another shape or dtype "
-            "would show all of it.",
-            stacklevel=_FRAMES_BELOW_APPEND,
+            "would show all of it."
         )
     return FileBatch(files, channels, dtype)
 

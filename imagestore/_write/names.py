@@ -1,6 +1,5 @@
 """Renaming and dropping columns and fields. No pixel moves: a field keeps its folder under any name."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 
 from imagestore._base.errors import BadTypeError, BadValueError, UnknownKeyError
 from imagestore._base.progress import progress_bar
+from imagestore._base.warn import warn
 from imagestore._format.field import MAIN_FIELD, check_field_name
 from imagestore._index import edits
 from imagestore._index.columns import check_column_name
@@ -49,10 +49,9 @@ def warn_of_fields(transaction: Transaction, columns: Any) -> None:
     """Warn the caller of `ImageStore.update` of each column that it has written under a field's name."""
     for name in transaction.fields:
         if columns is not None and name in getattr(columns, "column_names", columns):
-            warnings.warn(
+            warn(
                 f"update writes a column called {name!r}, and leaves the field {name!r} of {transaction.location} "
-                f"alone. store.drop({name!r}) removes the column, and store.add_field makes a field of new images.",
-                stacklevel=4,
+                f"alone. store.drop({name!r}) removes the column, and store.add_field makes a field of new images."
             )
 
 

@@ -5,7 +5,6 @@ import errno
 import os
 import secrets
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from imagestore._backends import BACKENDS
 from imagestore._base import fileio
 from imagestore._base.errors import BadValueError, DiskError, PathExistsError
 from imagestore._base.interrupts import interrupt_safe_contextmanager
+from imagestore._base.warn import warn
 from imagestore._format.field import MAIN_FIELD, Field
 from imagestore._format.manifest import MANIFEST, MANIFEST_PREFIX, BackendName, Manifest, encode_manifest
 from imagestore._index.columns import parse_column_types
@@ -202,9 +202,7 @@ def clean_up_or_warn(folder: LocalFolder, manifest: Manifest, index_names: set[s
         keep_spare(folder)
     except Exception as error:
         # The commit has happened, and an error would tell the caller that it had not.
-        warnings.warn(
-            f"The commit is safe, but {folder.root} is not cleaned up until the next write: {error}", stacklevel=2
-        )
+        warn(f"The commit is safe, but {folder.root} is not cleaned up until the next write: {error}")
 
 
 def _clean_up_after_failure(lock: WriteLock) -> None:

@@ -310,6 +310,7 @@ def test_a_handle_shows_its_commit_even_if_nothing_can_be_read_after_it(store, p
         if operation.kind in ("read", "list") and any(earlier.kind == "rename" for earlier in done):
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
-    with pytest.warns(UserWarning, match="The commit is safe"), watching(path, fail) as done:
+    with pytest.warns(UserWarning, match="The commit is safe") as caught, watching(path, fail) as done:
         add(store, [60])
+    assert caught[0].filename == add.__code__.co_filename
     check_usable(store, path, rows(range(61)))
