@@ -98,7 +98,8 @@ def test_split_explains_what_it_cannot_do(new_store):
         ({"by": "nan"}, "Id 0 .* no value in 'nan'"),
         ({"by": "box"}, "holds vectors"),
         ({"by": "other"}, "no column 'other'"),
-        *(({"seed": seed}, "not a seed") for seed in (-1, 1.0, None, True, 2**64)),
+        ({"by": ["gap", "nan"]}, r"no column \['gap', 'nan'\]"),
+        *(({"seed": seed}, "seed must be") for seed in (-1, 1.0, None, True, 2**64)),
     ]:
         with pytest.raises(ImageStoreError, match=message):
             store.split([0.5, 0.5], **options)

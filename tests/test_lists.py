@@ -227,6 +227,13 @@ def test_classes_are_sorted_values(store):
         store.classes("x")
 
 
+def test_classes_of_a_member_of_boxes_point_to_the_right_call(store):
+    with refused(KeyError, r"Use store\.classes\('objects'\)"):
+        store.classes("label")
+    with refused(KeyError, r"Use store\.boxes\('objects'\)\['top'\]\.unique\(\)"):
+        store.classes("top")
+
+
 def test_lists_are_edited_filtered_and_copied(store, tmp_path):
     before = pickle.dumps(store)
     store.update([1], {"objects": [[box(5, label="owl")]], "ints": [[]]})

@@ -34,7 +34,6 @@ from imagestore._ops.transfer import (
     apply_transform,
     batch_positions,
     compression_of_new_pixels,
-    entry_of,
     fields_of,
     inherited_options,
     no_files_error,
@@ -79,7 +78,7 @@ def copy(
     _check_arguments(selections, dest, options, region)
     backend = writer.backend_for(dest, options.get("backend"))
     settings = {
-        name: inherited_options(entry_of(selection), backend, cropped=region is not None)
+        name: inherited_options(selection.entry, backend, cropped=region is not None)
         for name, selection in selections.items()
     }
     if transform:

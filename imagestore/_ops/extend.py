@@ -8,7 +8,7 @@ from imagestore._base.progress import progress_bar
 from imagestore._format.field import MAIN_FIELD, Field
 from imagestore._index.ids import Ids, id_at, parse_ids
 from imagestore._index.table import NOT_FOUND
-from imagestore._ops.transfer import batch_positions, entry_of, fields_of, inherited_options, read_unchanged
+from imagestore._ops.transfer import batch_positions, fields_of, inherited_options, read_unchanged
 from imagestore._read.selection import Selection
 from imagestore._write.transaction import Transaction
 
@@ -77,7 +77,7 @@ def _match_fields(transaction: Transaction, selections: dict[str, Selection]) ->
         )
     dests = {}
     for name, selection in selections.items():
-        theirs = entry_of(selection)
+        theirs = selection.entry
         if entry := own.get(name):
             shape, dtype = entry.shape or theirs.shape, entry.dtype or theirs.dtype
             dests[name] = Field(shape=shape, dtype=dtype, tile=entry.tile, compression=entry.compression)

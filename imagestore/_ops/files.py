@@ -27,7 +27,7 @@ class StoredFiles(NamedTuple):
 
 def read_files(selection: Selection, positions: Ints) -> pa.LargeBinaryArray:
     """See `ImageStore.encoded`."""
-    if not holds_files(selection.snapshot.manifest.fields[selection.field].compression):
+    if not holds_files(selection.entry.compression):
         raise BadValueError(
             f"The field {selection.field!r} of {selection.location} holds pixels, not files.",
             "Use read(ids), or copy it with compression='png'.",

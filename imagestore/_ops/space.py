@@ -56,7 +56,7 @@ def _sizes(folder: LocalFolder, names: Iterable[str], pattern: str) -> dict[str,
 
 def _deleted_bytes(images: Selection) -> float:
     """The bytes of a field that no row leads to. Compressed tiles count as if they were all of one length."""
-    segments = images.snapshot.manifest.fields[images.field].segments
+    segments = images.entry.segments
     stored_bytes = sum(segment.end - segment.offset for segment in segments)
     if not len(images):
         return stored_bytes
@@ -69,7 +69,7 @@ def _deleted_bytes(images: Selection) -> float:
 
 def _deleted_share_of_files(images: Selection, places: Places) -> float:
     """Only a record's header has its length. To read few of those, this looks at evenly spaced bytes of the field."""
-    segments = images.snapshot.manifest.fields[images.field].segments
+    segments = images.entry.segments
     starts, lengths = np.array([(segment.start, segment.rows) for segment in segments], np.int64).T
     ends = lengths.cumsum()
     counted = np.linspace(0, ends[-1] - 1, _SAMPLED_BYTES).astype(np.int64)

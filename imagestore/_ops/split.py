@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
+from imagestore._base import checks
 from imagestore._base.arrays import Ints
 from imagestore._base.errors import BadTypeError, BadValueError
 from imagestore._index import arrow
@@ -23,16 +24,13 @@ _NEGLIGIBLE_PROBABILITY = 1e-12
 def split(selection: Selection, fractions: ArrayLike, by: str, seed: int) -> list[Selection]:
     """A selection for each fraction."""
     edges = _edges(fractions)
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64:
-        raise BadValueError(f"seed={seed!r} is not a seed. Give an int from 0 to 2**64 - 1.")
-    salt = _mix(np.array([seed], np.uint64))
-    points = np.empty(len(selection))  # Each row gets a point between 0 and 1.
-    for first in range(0, len(selection) or 1, _ROWS_PER_BATCH):
-        positions = selection.positions_at(
-            np.arange(first, min(first + _ROWS_PER_BATCH, len(selection)), dtype=np.int64)
-        )
+    salt = _mix(np.array([checks.check_int("seed", seed, 0, 2**64 - 1)], np.uint64))
+    _check_column(selection, by)
+    points, done = np.empty(len(selection)), 0  # Each row gets a point between 0 and 1.
+    for positions in selection.iter_positions(_ROWS_PER_BATCH):
         hashes = _mix(_keys(selection, by, positions).view(np.uint64) ^ salt)
-        points[first : first + len(positions)] = (hashes >> np.uint64(11)) / 2.0**53
+        points[done : done + len(positions)] = (hashes >> np.uint64(11)) / 2.0**53
+        done += len(positions)
     _refuse_same_split_again(selection, points, seed)
     parts = edges.searchsorted(points, "right")
     return [
@@ -62,14 +60,16 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values ^ values >> np.uint64(31)
 
 
+def _check_column(selection: Selection, by: str) -> None:
+    data_type = selection.column(by, np.empty(0, np.int64)).type
+    if pa.types.is_nested(data_type):
+        held = "lists" if is_list_type(data_type) else "vectors"
+        raise BadTypeError(f"Column {by!r} of {selection.location} holds {held}. Split by one with a value per row.")
+
+
 def _keys(selection: Selection, by: str, positions: Ints) -> Ints:
     """64 bits for each value, the same whichever type of number holds it."""
     column = selection.column(by, positions)
-    if pa.types.is_nested(column.type):
-        held = "lists" if is_list_type(column.type) else "vectors"
-        raise BadTypeError(f"Column {by!r} of {selection.location} holds {held}. Split by one with a value per row.")
-    if not len(column):
-        return np.empty(0, np.int64)
     missing = arrow.numbers(column.is_null(nan_is_null=True))
     if missing.any():
         raise BadValueError(

@@ -28,10 +28,6 @@ def fields_of(source: Selection) -> dict[str, Selection]:
     return {name: source.with_field(name) for name in source.snapshot.manifest.fields}
 
 
-def entry_of(selection: Selection) -> FieldEntry:
-    return selection.snapshot.manifest.fields[selection.field]
-
-
 def inherited_options(entry: FieldEntry, backend: str, *, cropped: bool) -> dict[str, Any]:
     keeps_codec = BACKENDS[backend].supports(codec_for(entry))
     compression = compression_of_new_pixels(entry.compression) if cropped else entry.compression
@@ -50,7 +46,7 @@ def compression_of_new_pixels(inherited: Compression | None) -> Compression | No
 
 def read_unchanged(selection: Selection, positions: Ints, dest: Field) -> object:
     """Whole images for the field `dest`. Files stay byte for byte unless they are to be encoded in another way."""
-    entry = entry_of(selection)
+    entry = selection.entry
     if not holds_files(entry.compression):
         if dest.compression == ORIGINAL:
             raise no_files_error(f"The field {selection.field!r} of {selection.location} holds pixels, which")

@@ -16,6 +16,7 @@ from imagestore._base.arrays import Array, Ints, all_in_range, as_numpy, split_b
 from imagestore._base.errors import BadTypeError, BadValueError, UnknownKeyError
 from imagestore._format.field import MAIN_FIELD
 from imagestore._format.geometry import Places
+from imagestore._format.manifest import FieldEntry
 from imagestore._index import arrow
 from imagestore._index.ids import Ids, id_at, parse_ids
 from imagestore._index.table import NOT_FOUND, require_found
@@ -54,6 +55,11 @@ class Selection:
         return ("" if self.positions is None else "this view of ") + self.snapshot.folder.location()
 
     @property
+    def entry(self) -> FieldEntry:
+        """What the manifest says of the field. Unlike `reader`, this is there before the first image is."""
+        return self.snapshot.manifest.fields[self.field]
+
+    @property
     def reader(self) -> FieldReader:
         return self.snapshot.reader(self.field)
 
@@ -72,10 +78,14 @@ class Selection:
         """The positions of the rows that have these ordinals in the selection."""
         return ordinals if self.positions is None else self.positions[ordinals]
 
+    def iter_positions(self, rows: int) -> Iterator[Ints]:
+        """All the positions in order, so many at a time."""
+        for first in range(0, len(self), rows):
+            yield self.positions_at(np.arange(first, min(first + rows, len(self)), dtype=np.int64))
+
     def iter_batches(self, batch_bytes: int = 16 << 20) -> Iterator[Ints]:
         """All the positions in order, in batches whose whole images take about `batch_bytes`."""
-        for first in range(0, len(self), _ROWS_PER_STEP):
-            positions = self.positions_at(np.arange(first, min(first + _ROWS_PER_STEP, len(self)), dtype=np.int64))
+        for positions in self.iter_positions(_ROWS_PER_STEP):
             places = self.places(positions)
             sizes = np.full(len(positions), places.height * places.width * self.reader.geometry.pixel_bytes, np.int64)
             for batch in split_by_size(sizes, batch_bytes):
@@ -104,16 +114,19 @@ class Selection:
     def id_of(self, position: int) -> int | str:
         return id_at(self.index.column("id", np.array([position])), 0)
 
+    def _has_column(self, name: object) -> bool:
+        return isinstance(name, str) and name in self.index.types
+
     def column(self, name: str, positions: Ints | None = None) -> pa.Array:
         """A copy of `id` or of a user's column, at `positions` or for the whole selection."""
-        if name not in self.index.types:
+        if not self._has_column(name):
             raise UnknownKeyError(f"{self.location} has no column {name!r}. It has {self.index.schema.names}.")
         values = self.index.column(name, self.positions if positions is None else positions)
         return values.cast(pa.int64()) if name == "id" and pa.types.is_null(values.type) else values
 
     def values(self, name: str, positions: Ints | None = None) -> Array:
         """`column` as NumPy."""
-        if name not in self.index.types or not len(self.index):
+        if not self._has_column(name) or not len(self.index):
             return arrow.to_numpy(self.column(name, positions))
         return self.index.values(name, self.positions if positions is None else positions)
 

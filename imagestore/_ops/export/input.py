@@ -34,11 +34,6 @@ class CropOptions(NamedTuple):
     verify: bool = True  # A checksum covers a whole image, so verifying reads more than the crop.
 
 
-def _split_positions(selection: Selection, rows: int) -> Iterator[Ints]:
-    for first in range(0, len(selection), rows):
-        yield selection.positions_at(np.arange(first, min(first + rows, len(selection)), dtype=np.int64))
-
-
 def power_of_two_within(count: int) -> int:
     """The largest power of two up to `count`, and at least 1. Of two such sizes, one always divides the other."""
     return 1 << max(count, 1).bit_length() - 1
@@ -54,7 +49,7 @@ class ExportField:
         self.dtype, self.channels, self._pixel_bytes = geometry.dtype, geometry.channels, geometry.pixel_bytes
         self.nbytes = self.max_image_bytes = 0
         extremes = []
-        for positions in _split_positions(selection, MAX_ROWS_PER_BATCH):
+        for positions in selection.iter_positions(MAX_ROWS_PER_BATCH):
             sizes = self._sizes(positions)
             image_bytes = sizes[:, 0] * sizes[:, 1] * self._pixel_bytes
             self.nbytes += int(image_bytes.sum())
@@ -110,10 +105,10 @@ class ExportInput:
             raise BadValueError(f"{self.location} has no images, so there is nothing to write. Append some first.")
         self.fields = [ExportField(selection.with_field(name), crop) for name in dict.fromkeys(fields)]
         if crop:
-            for positions in _split_positions(selection, MAX_ROWS_PER_BATCH):
+            for positions in selection.iter_positions(MAX_ROWS_PER_BATCH):
                 require_same_sizes([field.selection for field in self.fields], positions, "Crop each by itself.")
         self.nbytes = sum(field.nbytes for field in self.fields)
-        head = selection.table(next(_split_positions(selection, 256)))
+        head = selection.table(next(selection.iter_positions(256)))
         self.schema = head.schema
         self._index_row_bytes = head.nbytes // len(head) + 1
         self.rows_per_table = self._rows_that_fit(self._index_row_bytes)
@@ -130,7 +125,7 @@ class ExportInput:
 
     def tables(self) -> Iterator[tuple[slice, pa.Table]]:
         """The index in pieces, each with the ordinals of its rows."""
-        for number, positions in enumerate(_split_positions(self.selection, self.rows_per_table)):
+        for number, positions in enumerate(self.selection.iter_positions(self.rows_per_table)):
             first = number * self.rows_per_table
             yield slice(first, first + len(positions)), self.selection.table(positions)
 
@@ -145,8 +140,8 @@ class ExportInput:
 
     def _batch_positions(self) -> Iterator[Ints]:
         if all(field.shape for field in self.fields):
-            yield from _split_positions(self.selection, self.rows_per_batch)
+            yield from self.selection.iter_positions(self.rows_per_batch)
             return
-        for positions in _split_positions(self.selection, MAX_ROWS_PER_BATCH):
+        for positions in self.selection.iter_positions(MAX_ROWS_PER_BATCH):
             sizes = np.sum([field.image_bytes(positions) for field in self.fields], axis=0) + self._index_row_bytes
             yield from (positions[batch] for batch in split_by_size(sizes, BYTES_PER_BATCH))
