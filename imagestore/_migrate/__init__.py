@@ -12,7 +12,7 @@ from imagestore._format.compression import Compression
 if TYPE_CHECKING:
     from distributed import Client
 
-    from imagestore._migrate.verify import Comparison
+    from imagestore._migrate.verify.sources import Comparison
     from imagestore._store import ImageStore
 
 
@@ -124,6 +124,6 @@ def compare_with_sources(
     follow_links: bool = False,
 ) -> "Comparison":
     """Decode the sources again as they were migrated, and compare every pixel with the store's."""
-    from imagestore._migrate.verify import compare
+    from imagestore._migrate.verify.sources import compare
 
     return compare(store_path, sources, trust=trust, follow_links=follow_links)

@@ -8,18 +8,16 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from imagestore._base.errors import BadTypeError, BadValueError, PathNotFoundError, SourceError
+from imagestore._migrate.advice import Command, UnaskedAnnotations, UnpairedMasks, check_not_annotations
 from imagestore._migrate.annotate import Annotator
-from imagestore._migrate.annotation_advice import Command, UnaskedAnnotations, check_not_annotations
 from imagestore._migrate.annotations.read import parse_annotations, read_annotations
 from imagestore._migrate.commit.columns import column_losses
 from imagestore._migrate.commit.target import Target
 from imagestore._migrate.common.options import Options, format_flags, parse_sizes
 from imagestore._migrate.common.report import Report
 from imagestore._migrate.decode.label_files import labels_from_values, read_label_files
-from imagestore._migrate.find.mask_folders import MaskFiles, masks_error
-from imagestore._migrate.find.pairs import parse_fields
 from imagestore._migrate.find.sources import find_sources
-from imagestore._migrate.pairing import UnpairedMasks, pair_fields
+from imagestore._migrate.pair.fields import pair_fields, parse_fields
 from imagestore._migrate.run import SourceCheck, migrate_files, migrate_objects
 from imagestore._storage.paths import local_path
 from imagestore._store import ImageStore, selection_of
@@ -62,7 +60,7 @@ def migrate_and_report(
     except (SourceError, PathNotFoundError):
         check_not_annotations(label_files, command)
         raise
-    flags += [word for name in label_files for word in ("--labels", name)]
+    command = command._replace(flags=flags + [word for name in label_files for word in ("--labels", name)])
     exclude = [table.path for table in label_tables]
     if labels is not None:
         label_tables.append(labels_from_values(labels))
@@ -81,10 +79,6 @@ def migrate_and_report(
     if walk is not None and len(pairing.keys) < len(field_values):
         walk = pairing
     unasked = UnaskedAnnotations(command, skip_errors=options.skip_errors)
-
-    def stop_for_masks(masks: list[MaskFiles]) -> SourceError:
-        return masks_error(masks, command.sources, location, flags + unasked.flags(), field_values)
-
     # Workers start before the store is locked. Otherwise a script that runs again in each worker would wait for its
     # own lock.
     with _start_workers(workers, client) as running:
@@ -104,7 +98,7 @@ def migrate_and_report(
                 else:
                     checks: list[SourceCheck] = [] if given else [unasked]
                     if options.images != "*":  # This goes first, since its command takes the annotations too.
-                        checks.insert(0, UnpairedMasks(walk, target, stop_for_masks))
+                        checks.insert(0, UnpairedMasks(walk, target, command, unasked))
                     report = migrate_files(
                         walk, paths or [], checks, target, options, label_tables, location, running, annotator
                     )

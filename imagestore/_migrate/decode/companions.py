@@ -12,7 +12,7 @@ from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Companion, DecodedBatch, Findings, Source
 from imagestore._migrate.decode.fields import DecodedImage, attach_fields, field_options, images_of
 from imagestore._migrate.find.companion_records import record_companions
-from imagestore._migrate.find.pairs import best_rules, relative_name
+from imagestore._migrate.pair.match import best_rules, relative_name
 
 _FROM_PATHS = frozenset({"folder", "member", "split"})  # The image has these columns from its own path.
 

@@ -18,9 +18,9 @@ from imagestore._migrate.decode.label_files import has_one_number_a_row, read_la
 from imagestore._migrate.decode.structures.table import ImageTable
 from imagestore._migrate.decode.structures.values import ARRAYS
 from imagestore._migrate.find import names
-from imagestore._migrate.find.mask_folders import MASK_ADVICE
 from imagestore._migrate.label.join import LabelTable
 from imagestore._migrate.label.name_variants import ID_HEADER
+from imagestore._migrate.pair.doubtful_masks import MASK_ADVICE
 
 _CLASS_NAMES = {"label_names": "labels", "fine_label_names": "fine_labels", "coarse_label_names": "coarse_labels"}
 

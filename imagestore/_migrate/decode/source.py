@@ -35,7 +35,7 @@ from imagestore._migrate.decode.structures.values import (
     normalise,
 )
 from imagestore._migrate.find.fingerprint import checksum_of, checksum_of_bytes
-from imagestore._migrate.find.mask_folders import members_loss
+from imagestore._migrate.pair.doubtful_masks import members_loss
 
 _SMALL_FILE_BYTES = 4 << 20
 _MAX_DUMPS_WITHOUT_IMAGES = 16

@@ -23,10 +23,10 @@ from imagestore._migrate.decode.containers.archives import is_tar
 from imagestore._migrate.decode.containers.unsupported import check_not_known_unsupported
 from imagestore._migrate.decode.label_files import read_label_file
 from imagestore._migrate.decode.pickles import torch_folder
-from imagestore._migrate.find.mask_folders import MASK_ADVICE
 from imagestore._migrate.find.names import is_clutter
 from imagestore._migrate.find.sources import escape_path
 from imagestore._migrate.label.join import FILE_NAME, LabelTable
+from imagestore._migrate.pair.doubtful_masks import MASK_ADVICE
 
 _METADATA_NAMES = frozenset({"metadata.csv", "metadata.jsonl", "metadata.parquet"})  # These are Hugging Face's.
 # Names are only a hint here. A folder of text files is no class, and there is no need to open a million pickles.

@@ -5,11 +5,13 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple, Protocol
 
 from imagestore._base.errors import BadValueError, PathNotFoundError
 from imagestore._format.manifest import MANIFEST
 from imagestore._migrate.common.types import Findings, Source
+from imagestore._migrate.common.vocabulary import IMAGE_SUFFIXES
 from imagestore._migrate.find.ignored import IgnoredFiles
 from imagestore._migrate.find.names import image_files_for, is_clutter, natural_key, without_digits
 
@@ -68,6 +70,16 @@ def absolute_path(path: str) -> str:
     """Resolve links in the folders only, since the user knows a linked file by the link's own name."""
     folder, name = os.path.split(os.path.abspath(path))
     return os.path.join(os.path.realpath(folder), name)
+
+
+def folder_resolver() -> Callable[[str], str]:
+    """A function that resolves the links in a file's folders, and asks the system once for each folder."""
+    real_folder = cache(os.path.realpath)
+    return lambda path: os.path.join(real_folder(os.path.dirname(path)), os.path.basename(path))
+
+
+def is_picture_file(source: Source) -> bool:
+    return source.path.lower().endswith(IMAGE_SUFFIXES)
 
 
 def _is_within(path: str, folder: str) -> bool:

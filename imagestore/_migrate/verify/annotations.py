@@ -18,7 +18,7 @@ from imagestore._migrate.commit.target import migration_of, source_table_of
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import DecodedBatch, Findings, Source
 from imagestore._migrate.find.source_table import SourceStatus
-from imagestore._migrate.verify_labels import Outcome
+from imagestore._migrate.verify.labels import Outcome
 from imagestore._store import ImageStore, selection_of
 
 

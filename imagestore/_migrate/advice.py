@@ -1,20 +1,25 @@
-"""Stops a run that meets annotations unasked, and gives the command that takes them."""
+"""Stops a run that meets masks or annotations unasked, and gives the command that takes them."""
 
 import os
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
+from itertools import chain, count
 from pathlib import PurePath
 from typing import NamedTuple
 
-from imagestore._base.errors import SourceError
+from imagestore._base.errors import ImageStoreError, SourceError
 from imagestore._migrate.annotations.files import AnnotationFiles, sort_by_format
 from imagestore._migrate.annotations.yolo import starts_with_box
+from imagestore._migrate.commit.target import Target, source_table_of
 from imagestore._migrate.common.types import Findings, Source
 from imagestore._migrate.common.vocabulary import TEXT_FILE
 from imagestore._migrate.find.ignored import is_readme
-from imagestore._migrate.find.pairs import is_picture_file
-from imagestore._migrate.find.sources import OnUnclaimed
+from imagestore._migrate.find.sources import OnUnclaimed, Walk, find_sources, is_picture_file
+from imagestore._migrate.pair.doubtful_masks import DoubtfulMasks
+from imagestore._migrate.pair.fields import pair_sources
+from imagestore._migrate.pair.mask_names import may_be_mask
+from imagestore._migrate.pair.obvious_masks import MaskFiles, find_masks
 
 
 class Command(NamedTuple):
@@ -92,3 +97,69 @@ def _flags_for(files: AnnotationFiles) -> list[str]:
     if not values and (paths := files.voc or files.yolo):
         values = [os.path.commonpath({os.path.dirname(path) for path in paths})]
     return [word for value in values for word in ("--annotations", value)]
+
+
+class UnpairedMasks:
+    """A `SourceCheck` that raises if the sources hold obvious masks, and reports those that are in doubt.
+
+    The command that it gives also takes whatever `annotations` has met.
+    """
+
+    def __init__(self, walk: Walk, target: Target, command: Command, annotations: UnaskedAnnotations) -> None:
+        self._walk, self._target, self._command, self._annotations = walk, target, command, annotations
+        self._is_suspect = False
+        self._doubtful = DoubtfulMasks()
+
+    def add(self, source: Source) -> None:
+        self._is_suspect = self._is_suspect or may_be_mask(source.name)
+        self._doubtful.add(source)
+
+    def report(self, on_unclaimed: OnUnclaimed) -> None:
+        masks = find_masks(self._walk()) if self._is_suspect else []
+        if masks and not self._was_begun_so(masks):
+            raise _masks_error(masks, self._command._replace(flags=self._command.flags + self._annotations.flags()))
+        self._doubtful.report(on_unclaimed)
+
+    def _was_begun_so(self, masks: list[MaskFiles]) -> bool:
+        """Whether an earlier run began on this very tree without --field. It must be able to go on."""
+        if self._target.extra_fields:
+            return False
+        table = source_table_of(self._target.store)
+        if any(status.entry for status in table.match(file for each in masks for file in each.masks)):
+            return True
+        # Under other names, the images came from a run that was given their own folder.
+        images = [file for each in masks for file in each.images]
+        known = zip(images, table.match(images), strict=True)
+        return any(status.entry and status.entry.name == file.name for file, status in known)
+
+
+def _masks_error(found: list[MaskFiles], given: Command) -> SourceError:
+    lines = [f"{found[0].masks[0].path} and files like it are the masks of other images. To keep each with its image:"]
+    remarks = []
+    for masks in found:
+        command = _with_masks(given, masks)
+        if [*map(os.path.realpath, command.sources)] != [*map(os.path.realpath, given.sources)]:
+            remarks.append("That takes only the folders that it names.")
+        must_skip = "--skip-errors" not in command.flags and _has_unpaired(command)
+        if must_skip:
+            remarks.append("Some files have no partner, and --skip-errors leaves those out.")
+        lines.append("  " + command.format(["--skip-errors"] if must_skip else []))
+    remarks.append('If they are not masks, pass --images "*" to take each file as an image of its own.')
+    return SourceError("\n".join([*lines, *dict.fromkeys(remarks)]), flag="--field")
+
+
+def _with_masks(given: Command, masks: MaskFiles) -> Command:
+    """The command with a further field for each kind of mask. Fields that the user gave need the sources as given."""
+    names = (name for name in chain(["mask"], (f"mask_{number}" for number in count(2))) if name not in given.fields)
+    return given._replace(
+        sources=given.sources if given.fields or not masks.sources else masks.sources,
+        fields={**given.fields, **dict(zip(names, masks.fields, strict=False))},
+    )
+
+
+def _has_unpaired(command: Command) -> bool:
+    try:
+        walk = find_sources(command.sources, store=command.store)
+        return bool(pair_sources(walk, command.fields, store=command.store).unpaired)
+    except ImageStoreError:  # The command will say what else it needs.
+        return False

@@ -23,12 +23,12 @@ from imagestore._migrate.common.report import GroupedMessages, exceptions_clause
 from imagestore._migrate.common.types import Findings, Source
 from imagestore._migrate.decode.source import DecodedSource, decode_sources
 from imagestore._migrate.decode.survey import survey_sources
-from imagestore._migrate.find.mask_folders import DoubtfulMasks
-from imagestore._migrate.find.recorded_pairs import RecordedPairs
 from imagestore._migrate.find.source_table import SourceStatus, SourceTable
 from imagestore._migrate.find.sources import escape_path, find_sources
-from imagestore._migrate.verify_annotations import AnnotationCheck
-from imagestore._migrate.verify_labels import LabelFiles
+from imagestore._migrate.pair.doubtful_masks import DoubtfulMasks
+from imagestore._migrate.pair.recorded import RecordedPairs
+from imagestore._migrate.verify.annotations import AnnotationCheck
+from imagestore._migrate.verify.labels import LabelFiles
 from imagestore._store import ImageStore, selection_of
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from imagestore._migrate.common.types import Companion, Source
 from imagestore._migrate.find.companion_records import recorded_companions
 from imagestore._migrate.find.names import is_clutter
-from imagestore._migrate.find.pairs import folder_resolver
 from imagestore._migrate.find.source_table import SourceTable
+from imagestore._migrate.find.sources import folder_resolver
 
 
 class RecordedPairs:

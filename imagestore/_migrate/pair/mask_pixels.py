@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from imagestore._migrate.common.types import Source
-from imagestore._migrate.find.pairs import relative_name
+from imagestore._migrate.pair.match import relative_name
 
 _SAMPLES = 32
 _MOST_MASK_VALUES = 32
@@ -18,7 +18,7 @@ _MOST_PIXELS = 1 << 25
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "PPM", "WEBP")
 
 
-def flat_twins(files: Iterable[Source]) -> Iterator[tuple[Source, float]]:
+def masks_by_pixels(files: Iterable[Source]) -> Iterator[tuple[Source, float]]:
     """The masks in a sample of these files, which are one from each folder, and how many folders each stands for."""
     by_stem: dict[str, list[Source]] = defaultdict(list)
     for file in files:
