@@ -15,11 +15,14 @@ from imagestore._migrate.common.errors import prefix_errors, prefixed_error
 from imagestore._migrate.common.options import Options, format_option
 from imagestore._migrate.common.types import Array, Column, DecodedBatch, Findings, KeptFile, Origin, Pixels
 from imagestore._migrate.decode.pictures.convert import Picture, resize_nearest
+from imagestore._migrate.decode.pictures.finish import finish_picture
 from imagestore._migrate.decode.pictures.formats import decode_pictures
 from imagestore._migrate.decode.pictures.kept import as_png_file, fits_png
 from imagestore._migrate.decode.structures.axes import image_axes
-from imagestore._migrate.decode.structures.table import ImageTable, batches_of, finish_picture
-from imagestore._migrate.decode.structures.values import as_array, encoded_bytes, normalise, numeric_shape
+from imagestore._migrate.decode.structures.batches import batches_of
+from imagestore._migrate.decode.structures.normalise import normalise
+from imagestore._migrate.decode.structures.table import ImageTable
+from imagestore._migrate.decode.structures.values import as_array, encoded_bytes, numeric_shape
 
 _TRANSPOSING = (5, 6, 7, 8)  # These EXIF orientations swap an image's height and width.
 

@@ -19,7 +19,8 @@ from imagestore._migrate.decode.containers import compressed
 from imagestore._migrate.decode.containers.document import ImageStream, StreamContext
 from imagestore._migrate.decode.containers.formats import read_documents
 from imagestore._migrate.decode.containers.unsupported import is_text_file
-from imagestore._migrate.decode.structures.values import ARRAYS, describe_value, normalise
+from imagestore._migrate.decode.structures.normalise import normalise
+from imagestore._migrate.decode.structures.values import ARRAYS, describe_value
 from imagestore._migrate.find.fingerprint import checksum_of_bytes
 from imagestore._migrate.find.names import natural_key
 from imagestore._migrate.label.join import LabelTable

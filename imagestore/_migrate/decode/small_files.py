@@ -22,8 +22,9 @@ from imagestore._migrate.decode.containers.formats import read_documents
 from imagestore._migrate.decode.pickles import load_pickles
 from imagestore._migrate.decode.source import folder_columns
 from imagestore._migrate.decode.structures.axes import image_axes
+from imagestore._migrate.decode.structures.batches import batches_of
 from imagestore._migrate.decode.structures.recognise import find_tables
-from imagestore._migrate.decode.structures.table import ImageTable, batches_of
+from imagestore._migrate.decode.structures.table import ImageTable
 from imagestore._migrate.find.fingerprint import checksum_of_bytes
 from imagestore._migrate.find.names import image_files_for
 

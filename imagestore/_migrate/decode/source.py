@@ -22,18 +22,15 @@ from imagestore._migrate.decode.containers.document import Document, ImageStream
 from imagestore._migrate.decode.containers.formats import read_documents
 from imagestore._migrate.decode.containers.zarr_folders import read_zarr
 from imagestore._migrate.decode.fields import decode_fields
+from imagestore._migrate.decode.pictures.finish import finish_picture
 from imagestore._migrate.decode.pictures.formats import read_pictures
 from imagestore._migrate.decode.prefetch import prefetch_map
+from imagestore._migrate.decode.structures.batches import batches_of
+from imagestore._migrate.decode.structures.kinds import SINGLE, ValueKind, kind_of
+from imagestore._migrate.decode.structures.normalise import normalise
 from imagestore._migrate.decode.structures.recognise import find_tables
-from imagestore._migrate.decode.structures.table import ImageTable, batches_of, finish_picture
-from imagestore._migrate.decode.structures.values import (
-    ARRAYS,
-    SINGLE,
-    ValueKind,
-    kind_of,
-    length_of,
-    normalise,
-)
+from imagestore._migrate.decode.structures.table import ImageTable
+from imagestore._migrate.decode.structures.values import ARRAYS, length_of
 from imagestore._migrate.find.fingerprint import checksum_of, checksum_of_bytes
 from imagestore._migrate.pair.doubtful_masks import members_loss
 
@@ -222,13 +219,13 @@ class _Decoder:
         for table in tables:
             if table.is_single:
                 self._add_key_and_folders(table, context)
-                table.fields = {key: [value] for key, value in context.field_values.items()} | table.fields
+                table.field_values = {key: [value] for key, value in context.field_values.items()} | table.field_values
             else:
                 sibling_labels.add_labels(table, context, self._options, whole_file=len(tables) == 1)
                 if context.member:
-                    table.add("member", [context.member] * len(table))
+                    table.add_constant("member", context.member)
                 if (split := self._options.folders.split(self._folders(context))) and "split" not in table.columns:
-                    table.add("split", [split] * len(table))
+                    table.add_constant("split", split)
             if table.keys is None:
                 table.keys = range(self._next_key, self._next_key + len(table))
             self._next_key += len(table)

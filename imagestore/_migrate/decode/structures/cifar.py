@@ -15,23 +15,23 @@ _LABELS = frozenset({"labels", "fine_labels", "coarse_labels"})
 _CIFAR_ONLY_KEYS = frozenset({"batch_label", "fine_labels", "coarse_labels", "mean"})
 
 
-def cifar_table(fields: dict[str, Any], options: Options) -> ImageTable | None:
+def cifar_table(entries: dict[str, Any], options: Options) -> ImageTable | None:
     """The images under "data", if the dict has the structure of these data sets."""
-    if "data" not in fields or _LABELS.isdisjoint(fields) or options.images not in (None, "data"):
+    if "data" not in entries or _LABELS.isdisjoint(entries) or options.images not in (None, "data"):
         return None
     if options.layout not in (None, "CHW"):
         return None
-    data = fields["data"]
-    if "image_sizes" in fields and isinstance(data, list):
-        return _variable_size_table(data, fields["image_sizes"])
+    data = entries["data"]
+    if "image_sizes" in entries and isinstance(data, list):
+        return _variable_size_table(data, entries["image_sizes"])
     shape = numeric_shape(data)
     if not shape or len(shape) != 2 or not isinstance(data, np.ndarray):
         return None
     side = math.isqrt(shape[1] // 3)
     if side < 8 or 3 * side * side != shape[1] or options.shape not in (None, (side, side, 3), (3, side, side)):
         return None
-    is_certain = not _CIFAR_ONLY_KEYS.isdisjoint(fields)
-    if is_certain and data.dtype == np.int_ and "batch_label" in fields and _are_bytes(data):
+    is_certain = not _CIFAR_ONLY_KEYS.isdisjoint(entries)
+    if is_certain and data.dtype == np.int_ and "batch_label" in entries and _are_bytes(data):
         data = data.astype(np.uint8)  # They were Python ints, which have no dtype of their own.
     if not is_certain and not options.layout and (options.shape or data.dtype != np.uint8 or _is_interleaved(data)):
         return None

@@ -6,8 +6,9 @@ import pyarrow as pa
 
 from imagestore._base.errors import SourceError
 from imagestore._migrate.common.columns import text_of
+from imagestore._migrate.decode.structures.normalise import normalise
 from imagestore._migrate.decode.structures.table import ImageTable
-from imagestore._migrate.decode.structures.values import describe_value, encoded_bytes, length_of, normalise
+from imagestore._migrate.decode.structures.values import describe_value, encoded_bytes, length_of
 
 
 def split_off_fields(values: dict[str, Any], keys: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -45,7 +46,7 @@ def attach_field_values(tables: list[ImageTable], found: dict[str, Any]) -> None
                 "Choose one with --images.",
                 flag="--images",
             )
-        tables[0].fields[key] = _in_order_of(tables[0], key, value)
+        tables[0].field_values[key] = _in_order_of(tables[0], key, value)
 
 
 def _in_order_of(table: ImageTable, key: str, value: Any) -> Any:

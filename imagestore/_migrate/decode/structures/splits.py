@@ -5,7 +5,8 @@ from typing import Any
 
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.vocabulary import ANY_SPLIT
-from imagestore._migrate.decode.structures.values import ValueKind, kind_of, length_of
+from imagestore._migrate.decode.structures.kinds import ValueKind, kind_of
+from imagestore._migrate.decode.structures.values import length_of
 
 # This matches x_train, train_set_x, trainX, trainImages and Xtrain.
 SPLIT = re.compile(

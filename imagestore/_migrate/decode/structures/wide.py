@@ -11,29 +11,30 @@ from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.pixel_columns import named_columns, pixel_columns
 from imagestore._migrate.common.types import Array, Column
 from imagestore._migrate.decode.structures.axes import image_axes
+from imagestore._migrate.decode.structures.kinds import ValueKind, kind_of
 from imagestore._migrate.decode.structures.table import ImageTable
-from imagestore._migrate.decode.structures.values import ValueKind, kind_of, numeric_shape
+from imagestore._migrate.decode.structures.values import numeric_shape
 
 _MIN_ROW_LENGTH = 64
 _MAX_EXACT_INTEGER = 2**53
 
 
-def wide_table(fields: dict[str, Any], options: Options) -> tuple[ImageTable, dict[str, Any]] | None:
+def wide_table(entries: dict[str, Any], options: Options) -> tuple[ImageTable, dict[str, Any]] | None:
     """The images and the other columns, or None without `--shape` or if one column holds whole images."""
     if options.shape is None:
         return None
-    numeric = numeric_columns(fields)
-    named = set(fields if options.images is None else named_columns(list(fields), options.images))
-    if named.isdisjoint(numeric) or any(_holds_images(fields[name], options) for name in named.difference(numeric)):
+    numeric = numeric_columns(entries)
+    named = set(entries if options.images is None else named_columns(list(entries), options.images))
+    if named.isdisjoint(numeric) or any(_holds_images(entries[name], options) for name in named.difference(numeric)):
         return None
     chosen = pixel_columns(numeric, options)
-    table = ImageTable(_stack({name: fields[name] for name in chosen}), image_axes((len(chosen),), options))
+    table = ImageTable(_stack({name: entries[name] for name in chosen}), image_axes((len(chosen),), options))
     taken = set(chosen)
-    return table, {name: column for name, column in fields.items() if name not in taken}
+    return table, {name: column for name, column in entries.items() if name not in taken}
 
 
-def numeric_columns(fields: dict[str, Any]) -> list[str]:
-    return [name for name, column in fields.items() if _is_numeric(column)]
+def numeric_columns(entries: dict[str, Any]) -> list[str]:
+    return [name for name, column in entries.items() if _is_numeric(column)]
 
 
 def _holds_images(column: Column, options: Options) -> bool:
