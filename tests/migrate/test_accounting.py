@@ -302,6 +302,22 @@ def test_the_verdict_names_a_time_zone_that_is_not_kept(tmp_path, place, contain
     assert "Everything was taken" in said and ("except time zones" in said) == bool(zone), said
 
 
+@pytest.mark.parametrize(
+    ("has_keys", "name", "verdict"),
+    [
+        (False, None, "Everything was taken, except the row numbers of a pandas Series"),
+        (False, "patient", "y.pickle: the index of a pandas Series"),
+        (True, None, "matched by order rather than by key"),
+    ],
+)
+def test_the_index_of_a_series_of_labels_is_not_dropped_in_silence(tmp_path, has_keys, name, verdict):
+    ids = [30, 10, 20, 60, 50, 40]
+    dump(tmp_path / "in" / "X.pickle", dict(zip(ids, A, strict=True)) if has_keys else A)
+    dump(tmp_path / "in" / "y.pickle", pd.Series(range(6), pd.Index(sorted(ids), name=name)))
+    code, said = run("migrate", tmp_path / "in", tmp_path / "store", "--strict")
+    assert verdict in said and code == int(has_keys or bool(name)), said
+
+
 def test_a_reader_that_claims_nothing_has_its_file_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "_read_values", lambda *_: iter([A]))
     assert "a.new: bytes that follow the data" in run("migrate", write(tmp_path / "a.new", b"NEW"), tmp_path / "s")[1]

@@ -332,6 +332,39 @@ def test_hdf5_values_in_other_files_are_not_read_as_zeros(migrate, tmp_path):
         migrate(tmp_path / "virtual.h5")
 
 
+def test_hdf5_references_and_the_names_of_an_enum_are_reported(migrate, tmp_path, caplog):
+    with h5py.File(tmp_path / "file", "w") as file:
+        file["x"] = A
+        file.create_dataset("y", data=[0, 1] * 3, dtype=h5py.enum_dtype({"cat": 0, "dog": 1}))
+        file.create_dataset("links", data=[file["x"].ref] * 6, dtype=h5py.ref_dtype)
+    store = migrate(tmp_path / "file")
+    assert (store.index.column_names[3:], column(store, "y")) == (["y"], [0, 1] * 3)
+    assert "enum gives the numbers of 'y'" in caplog.text and "links" in caplog.text
+
+
+@pytest.mark.parametrize("shards", [None, (4, *A.shape[1:])])
+def test_a_missing_file_of_a_zarr_array_is_noted(shards, tmp_path):
+    zarr_3().create_array(tmp_path / "in", data=A, chunks=(2, *A.shape[1:]), shards=shards)
+    assert "fill value" not in run("migrate", tmp_path / "in", tmp_path / "store", "--dry-run")[1]
+    (tmp_path / "in" / "c/1/0/0/0").unlink()
+    assert "fill value" in run("migrate", tmp_path / "in", tmp_path / "store", "--dry-run")[1]
+
+
+def test_the_names_of_records_may_be_any_text(migrate, tmp_path):
+    with pytest.warns(UserWarning, match="format 3.0"):
+        np.save(tmp_path / "a.npy", np.array([*zip(A, Y, strict=True)], [("x", "u1", A.shape[1:]), ("é标签", "i4")]))
+    store = migrate(tmp_path / "a.npy")
+    assert_holds(store, A)
+    assert column(store, "é标签") == Y
+
+
+def test_zip_names_without_an_encoding_are_pointed_out(migrate, tmp_path, caplog):
+    assert column(migrate(write(tmp_path / "a", zip_({"é.png": PNG})), "declared"), "key") == ["é.png"]
+    assert "cp437" not in caplog.text
+    migrate(write(tmp_path / "b", zip_({"NAME.png": PNG}).replace(b"NAME", "éé".encode())))
+    assert "cp437 was assumed" in caplog.text
+
+
 def test_decoding_needs_no_store_and_pickles(tmp_path):
     (source,) = find_sources([dump(tmp_path / "file", {"x": A, "y": Y})], store="none")()
     decode, *arguments = pickle.loads(pickle.dumps((decode_source, source, Options(), Findings())))

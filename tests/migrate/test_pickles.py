@@ -99,6 +99,15 @@ def test_strings_of_numpy_2_load_on_any_numpy():
     assert_same(load(data), np.array(["a", "bc"], TEXT))
 
 
+def test_a_zone_that_is_pickled_by_name_keeps_its_offset():
+    def noon(zone):
+        return b"\x80\x03cdatetime\ndatetime\nC\n\x07\xe4\1\1\x0c\0\0\0\0\0cpytz\n_p\nV%s\n\x85R\x86R." % zone
+
+    assert load(noon(b"Etc/GMT+5")).isoformat() == "2020-01-01T12:00:00-05:00"
+    with pytest.raises(SourceError, match=r"'Mars/Olympus'.*tzdata"):
+        load(noon(b"Mars/Olympus"))
+
+
 def test_python_2_strings_are_latin1_also_with_crlf():
     data = b"(dp1\nS'png'\np2\nS'\\x89PNG\\r\\n'\np3\nsVn\np4\n(lp5\nI01\naL7L\nas."
     for variant in (data, data + b"\n", data.replace(b"\n", b"\r\n")):

@@ -100,6 +100,30 @@ def test_a_header_that_could_be_an_image_is_reported(migrate, tmp_path, caplog):
     assert "taken for a header" in caplog.text
 
 
+@pytest.mark.parametrize("delimiter", [",", " "])
+def test_a_word_among_the_labels_does_not_make_a_header(delimiter, migrate, tmp_path):
+    images = IMAGES // 32
+    rows = [[label, delimiter.join(map(str, image.flat))] for label, image in zip("A7B123", images, strict=True)]
+    store = migrate(write(tmp_path / "f", csv(None, rows).encode()), shape="4x5")
+    assert_holds(store, images)
+    assert column(store, "column_1") == list("A7B123")
+
+
+@pytest.mark.parametrize(("names", "is_reported"), [(range(1, 21), False), (range(400, 600, 10), True)])
+def test_a_header_of_numbers_is_reported_unless_it_counts(names, is_reported, migrate, tmp_path, caplog):
+    labels = Y if is_reported else list("abcdef")
+    rows = [[label, *row] for label, row in zip(labels, ROWS, strict=True)]
+    store = migrate(write(tmp_path / "f", csv(["label", *names], rows).encode()), shape="4x5")
+    assert_holds(store, IMAGES)
+    assert (column(store, "label"), "taken for a header" in caplog.text) == (labels, is_reported)
+
+
+def test_cells_that_become_one_number_are_reported(migrate, tmp_path, caplog):
+    text = csv(["p0", "p1", "code"], [[1, 2, "250.1"], [3, 4, "250.10"]])
+    migrate(write(tmp_path / "f", text.encode()), shape="1x2")
+    assert "the spelling of cells such as '250.1' and '250.10'" in caplog.text
+
+
 def test_any_numeric_table_gives_rows(migrate):
     table = pa.table({"id": [7, 8], "length": [0.5, 1.5], "legs": [4, 2], "kind": ["cat", "hen"], "target": [0, 1]})
     store = migrate(table, shape="1x2")

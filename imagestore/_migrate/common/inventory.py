@@ -17,6 +17,7 @@ PHOTO_TAGS = "XMP and IPTC tags"
 COMMENTS = "comments in image files"
 COLOUR_PROFILES = "colour profiles"
 TIME_ZONES = "time zones, as such times are stored in UTC"
+SERIES_INDEX = "the row numbers of a pandas Series"
 PALETTES = "palette colours"  # This applies where the indices are kept.
 PRINT_SIZES = "print resolutions"
 FRAME_DURATIONS = "frame durations"

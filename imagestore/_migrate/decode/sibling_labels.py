@@ -9,7 +9,7 @@ import pyarrow as pa
 from imagestore._base.errors import SourceError
 from imagestore._migrate.common import columns
 from imagestore._migrate.common.errors import prefix_errors
-from imagestore._migrate.common.inventory import Inventory
+from imagestore._migrate.common.inventory import SERIES_INDEX, Inventory
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Column, Findings
 from imagestore._migrate.decode.containers.document import StreamContext
@@ -67,9 +67,10 @@ def add_labels(table: ImageTable, context: StreamContext, options: Options, *, w
     for name in names.label_files_for(context.name) if options.sibling_labels else ():
         if not context.has_sibling(name):
             continue
+        sibling = StreamContext(Findings(), context.trust)
         try:
             with prefix_errors(name):
-                labels = read_label_columns(io.BytesIO(context.sibling(name)), StreamContext(Findings(), context.trust))
+                labels = read_label_columns(io.BytesIO(context.sibling(name)), sibling)
         except SourceError:
             return  # It holds no labels. It is a source too, so it is reported on its own.
         count = len(next(iter(labels.values())))
@@ -78,6 +79,11 @@ def add_labels(table: ImageTable, context: StreamContext, options: Options, *, w
         if not can_match or (aligned := _align_labels(labels, table)) is None:
             context.findings.leave_out(f"{name}, whose {count:,} labels do not line up with {len(table):,} images")
             return
+        if table.keys is not None and SERIES_INDEX in sibling.findings.excepted:
+            context.findings.leave_out(
+                f"the index of the Series in {name}, whose labels were matched by order rather than by key; "
+                "save series.to_dict() to match them by key"
+            )
         for column, values in aligned.items():
             table.add(column, values)
         context.findings.labels_from.append(path)

@@ -140,22 +140,26 @@ def _report_altered(rows: list[list[str]], quoted: set[str], delimiter: str, fin
     # Where only some numbers or names are quoted, the quotes mark text.
     marks_text = any(cell not in quoted and '"' not in cell for row in rows[1:2] for cell in row if cell)
     for cells in zip(*rows, strict=True):
-        spellings = set(filter(is_number, set(cells)))
-        if not (spellings and all(is_number(cell) or is_missing_cell(cell) for cell in set(cells[1:]))):
-            continue
-        decimals = Counter(float(cell) for cell in spellings if "." in cell)
-        altered = [cell for cell in spellings if "." in cell and decimals[float(cell)] > 1]
-        if delimiter != ";":  # Elsewhere, "3,5" is as likely a list of two classes.
-            altered += [cell for cell in spellings if "," in cell]
-        altered += [cell for cell in spellings if _HEXADECIMAL.fullmatch(cell)]
-        if len(missing := set(filter(is_missing_cell, set(cells[1:])))) > 1:
-            altered += missing
-        findings.excepted.update(f"{cell!r} among numbers, which became null" for cell in missing if cell)
-        if marks_text:
-            altered += [cell for cell in spellings & quoted if not _keeps_its_spelling(cell)]
-        if altered and not pa.types.is_string(parse_column(sorted(spellings)).type):
-            examples = " and ".join(map(repr, sorted(set(altered))[:2]))
-            findings.leave_out(f"the spelling of cells such as {examples}, which became numbers or nulls{_KEEP_TEXT}")
+        report_spellings(cells, quoted if marks_text else set(), delimiter, findings)
+
+
+def report_spellings(cells: Sequence[str], texts: set[str], delimiter: str, findings: Findings) -> None:
+    """Report what `parse_column` does not keep of a column. `texts` are the cells that quotes mark as text."""
+    spellings = set(filter(is_number, set(cells)))
+    if not (spellings and all(is_number(cell) or is_missing_cell(cell) for cell in set(cells[1:]))):
+        return
+    decimals = Counter(float(cell) for cell in spellings if "." in cell)
+    altered = [cell for cell in spellings if "." in cell and decimals[float(cell)] > 1]
+    if delimiter != ";":  # Elsewhere, "3,5" is as likely a list of two classes.
+        altered += [cell for cell in spellings if "," in cell]
+    altered += [cell for cell in spellings if _HEXADECIMAL.fullmatch(cell)]
+    if len(missing := set(filter(is_missing_cell, set(cells[1:])))) > 1:
+        altered += missing
+    findings.excepted.update(f"{cell!r} among numbers, which became null" for cell in missing if cell)
+    altered += [cell for cell in spellings & texts if not _keeps_its_spelling(cell)]
+    if altered and not pa.types.is_string(parse_column(sorted(spellings)).type):
+        examples = " and ".join(map(repr, sorted(set(altered))[:2]))
+        findings.leave_out(f"the spelling of cells such as {examples}, which became numbers or nulls{_KEEP_TEXT}")
 
 
 def _keeps_its_spelling(number: str) -> bool:

@@ -17,7 +17,7 @@ from imagestore._migrate.find.names import natural_key
 
 _MAX_BUFFERED_BYTES = 16 << 20  # Members up to this size are read whole, so that they can be decoded on threads.
 _ZIP_HEADER_BYTES, _ZIP_END_BYTES = 30, 22
-_ZIP_HAS_DESCRIPTOR = 0x08
+_ZIP_HAS_DESCRIPTOR, _ZIP_HAS_UTF8_NAME = 0x08, 0x800
 _MAX_DESCRIPTOR_BYTES = 24
 
 
@@ -55,6 +55,16 @@ def zip_files(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
         for number, member in enumerate(archive.infolist(), 1)
         if member.file_size or not member.is_dir()
     }
+
+
+def warn_of_undeclared_names(archive: zipfile.ZipFile, findings: Findings) -> None:
+    """Names become keys and labels, and many programs write them in the system's own encoding without saying so."""
+    undeclared = (member.filename for member in archive.infolist() if not member.flag_bits & _ZIP_HAS_UTF8_NAME)
+    if name := next((name for name in undeclared if not name.isascii()), None):
+        findings.warn(
+            f"the zip archive gives no encoding for its names, so cp437 was assumed. If {name!r} is wrong, "
+            "unpack the archive and migrate the folder"
+        )
 
 
 def claim_zip_bytes(archive: zipfile.ZipFile, stream: BinaryIO, extent: ByteInventory) -> None:

@@ -56,8 +56,7 @@ def _end_of(array: object, stream: BinaryIO) -> int:
 def read_npy(open_stream: Callable[[], BinaryIO], context: StreamContext, eager_bytes: int = _EAGER_BYTES) -> object:
     """The array that starts at the stream's position."""
     stream = open_stream()
-    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, fortran_order, dtype = read_header(stream)
+    shape, fortran_order, dtype = _read_npy_header(stream)
     if dtype.hasobject:
         return load_one_pickle(stream, context)
     if min(shape, default=0) < 0:
@@ -66,6 +65,16 @@ def read_npy(open_stream: Callable[[], BinaryIO], context: StreamContext, eager_
     if fortran_order or not shape or count * dtype.itemsize <= eager_bytes:
         return _read_items(stream, count, dtype).reshape(shape, order="F" if fortran_order else "C")
     return _lazy_array(open_stream, stream.tell(), shape, dtype)
+
+
+def _read_npy_header(stream: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    version = npy.read_magic(stream)
+    if version == (1, 0):
+        return npy.read_array_header_1_0(stream)
+    if version == (3, 0):  # This is version 2 in UTF-8, for which NumPy has no public reader.
+        header = stream.read(int.from_bytes(stream.read(4), "little")).decode().encode("latin1", "backslashreplace")
+        stream = io.BytesIO(len(header).to_bytes(4, "little") + header)
+    return npy.read_array_header_2_0(stream)
 
 
 def read_npz(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], context: StreamContext) -> dict[str, object]:

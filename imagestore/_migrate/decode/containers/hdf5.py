@@ -59,14 +59,23 @@ def _hdf5_tree(group: "h5py.Group", context: StreamContext, depth: int) -> dict[
                 values[name] = Unusable("a link to another file")
             elif isinstance(node := group.get(name), h5py.Group | h5py.Dataset):
                 _account_for_attributes(node.attrs, context.findings)
-                is_group = isinstance(node, h5py.Group)
-                values[name] = _hdf5_tree(node, context, depth + 1) if is_group else _hdf5_dataset(group, name, node)
+                if isinstance(node, h5py.Group):
+                    values[name] = _hdf5_tree(node, context, depth + 1)
+                else:
+                    values[name] = _hdf5_dataset(group, name, node, context.findings)
                 matlab_classes[name] = node.attrs.get(matlab.CLASS)
         links.claim(*values)
     return values | matlab.as_shown(values, matlab_classes, context)
 
 
-def _hdf5_dataset(group: "h5py.Group", name: str, node: "h5py.Dataset") -> object:
+def _hdf5_dataset(group: "h5py.Group", name: str, node: "h5py.Dataset", findings: Findings) -> object:
+    import h5py
+
+    dtype = node.dtype
+    if h5py.check_ref_dtype(dtype):
+        return Unusable("references to other datasets, as in a MATLAB cell array")
+    if h5py.check_enum_dtype(dtype):
+        findings.leave_out(f"the names that an HDF5 enum gives the numbers of {name!r}")
     if node.is_virtual or node.external:
         # libhdf5 reads a file that it cannot find as zeros.
         return Unusable("a dataset whose values lie in other files; migrate those")
@@ -82,7 +91,7 @@ def _hdf5_dataset(group: "h5py.Group", name: str, node: "h5py.Dataset") -> objec
                 raise
         return np.asarray(group[name][start:stop])
 
-    return LazyArray(node.shape, node.dtype, read, (node.chunks or (1,))[0])
+    return LazyArray(node.shape, dtype, read, (node.chunks or (1,))[0])
 
 
 def _load_filters(node: "h5py.Dataset") -> bool:

@@ -20,7 +20,13 @@ from imagestore._migrate.common.pixel_columns import named_columns, pixel_column
 from imagestore._migrate.common.text import ENCODING_ADVICE, unicode_encoding
 from imagestore._migrate.common.types import Array, Findings
 from imagestore._migrate.decode.pickles import ColumnDict
-from imagestore._migrate.label.spreadsheet import check_thousands, find_delimiter, is_missing_cell, parse_column
+from imagestore._migrate.label.spreadsheet import (
+    check_thousands,
+    find_delimiter,
+    is_missing_cell,
+    parse_column,
+    report_spellings,
+)
 
 _CHARACTERS_PER_READ = 4 << 20
 _MAX_LINE_CHARACTERS = 1 << 27
@@ -63,7 +69,7 @@ class PixelCsv:
         return bool(self._rows_of_numbers())
 
     def _rows_of_numbers(self) -> list[_Row]:
-        return [row for row in self._sample if _count_numbers(row) >= min(self._size, _MANY_NUMBERS)]
+        return [row for row in self._sample if _count_numbers(row.cells) >= min(self._size, _MANY_NUMBERS)]
 
     def tables(self, findings: Findings) -> Iterator[ColumnDict]:
         """Yield runs of rows, with the images as one column of flat rows."""
@@ -72,8 +78,9 @@ class PixelCsv:
                 f"is not CSV: as in JSON, a list of numbers runs on from {cut[-40:]!r}.",
                 "Load it, as with json.load, and pass the values to imagestore.migrate with their shape.",
             )
-        if all(map(_is_number, self._names)):
-            findings.leave_out("its first line, which counts from 0 and was taken for a header rather than an image")
+        is_surely_header = _counts_up(self._names) and not all(map(_is_number, self._names))
+        if _count_numbers(self._names) >= self._size and not is_surely_header:
+            findings.leave_out("its first line, whose numbers were taken for a header rather than an image")
         pixels = self._pixel_positions()
         taken = set(pixels)
         others: dict[int, list[str]] = {column: [] for column in range(len(self._names)) if column not in taken}
@@ -85,6 +92,7 @@ class PixelCsv:
         columns = {}
         for column, cells in others.items():
             check_thousands([self._names[column], *cells], self._delimiter)
+            report_spellings([self._names[column], *cells], set(), self._delimiter, findings)
             if any(cells):
                 columns[self._names[column] or f"column_{column + 1}"] = parse_column(cells)
         name = self._options.images or "pixels"
@@ -125,17 +133,16 @@ class PixelCsv:
             del rows[0]
         if not rows:
             return
-        first = rows[0].cells
-        if _is_header(first, rows[1].cells if len(rows) > 1 else None):
-            self._sample = rows[1:]
+        line, first = rows[0]
+        if _is_header(first, rows[1].cells if len(rows) > 1 else None, self._size):
+            self._first_line, self._sample = line + 1, rows[1:]
             seen: set[str] = set()
-            for number, name in enumerate(map(str.strip, untrimmed[rows[0].line]), 1):
+            for number, name in enumerate(map(str.strip, untrimmed[line]), 1):
                 self._names.append(f"{name}_{number}" if name in seen else name)
                 seen.add(name)
         else:
-            self._sample = rows
-            self._names = [f"column_{number + 1}" for number in range(len(untrimmed[rows[0].line]))]
-        self._first_line = rows[0].line + (self._sample is not rows)
+            self._first_line, self._sample = line, rows
+            self._names = [f"column_{number + 1}" for number in range(len(untrimmed[line]))]
 
     def _pixel_positions(self) -> list[int]:
         """The positions of the columns of pixels, or of the one column that has them all."""
@@ -186,7 +193,7 @@ class PixelCsv:
             cells = (pick(row.cells) if len(positions) > 1 else [pick(row.cells)] for row in rows)
             lines = [" ".join(each).translate(_DECIMAL_MARKS) for each in cells]
         dtype = np.float64 if any(map(_NOT_INTEGER.search, lines)) else np.int64
-        try:
+        try:  # The extra line keeps NumPy from warning if all the others are blank.
             images = np.loadtxt(chain(lines, ["0 " * self._size]), dtype, comments=None, ndmin=2)[:-1]
         except ValueError:
             images = np.empty((0, 0))
@@ -208,8 +215,8 @@ class PixelCsv:
         return SourceError(f"has a number that is too large for a pixel in lines {rows[0].line} to {rows[-1].line}.")
 
 
-def _count_numbers(row: _Row) -> int:
-    return sum(1 if _is_number(cell) else len(_split_list(cell)) for cell in row.cells)
+def _count_numbers(cells: list[str]) -> int:
+    return sum(1 if _is_number(cell) else len(_split_list(cell)) for cell in cells)
 
 
 def _split_list(cell: str) -> list[str]:
@@ -228,13 +235,28 @@ def _is_numeric(cell: str) -> bool:
     return bool(_is_number(cell) or _is_number_list(cell))
 
 
-def _is_header(row: list[str], below: list[str] | None) -> bool:
-    """Whether the row has words above numbers, or numbers its columns from 0 as pandas does."""
+def _counts_up(row: list[str]) -> bool:
+    """Whether the row's numbers count the columns: from 0, as pandas does, or from 1 if there are many."""
     numbers = [cell for cell in row if _is_number(cell)]
-    if len(numbers) > 3 and numbers == [str(number) for number in range(len(numbers))] and below is not None:
-        return True
+    start = 1 if len(numbers) >= _MANY_NUMBERS and numbers[0] == "1" else 0
+    return len(numbers) > 3 and numbers == [str(start + number) for number in range(len(numbers))]
+
+
+def _is_surely_image(row: list[str], size: int) -> bool:
+    """Whether the row has `size` numbers that cannot be names, because they lie in one cell or some are alike."""
+    numbers = [cell for cell in row if _is_number(cell)]
+    has_repeats = len(numbers) >= size and len(set(numbers)) < len(numbers)
+    return has_repeats or any(len(_split_list(cell)) == size for cell in row)
+
+
+def _is_header(row: list[str], below: list[str] | None, size: int) -> bool:
+    """Whether the row counts the columns, or has a word above a number."""
     if below is None:
         return not any(map(_is_numeric, row))
+    if _counts_up(row):
+        return True
+    if _is_surely_image(row, size):  # Its word is then a label, in a column that has both "A" and "7".
+        return False
     return any(
         _is_numeric(lower) and not _is_numeric(upper) and not is_missing_cell(upper)
         for upper, lower in zip(row, below, strict=False)

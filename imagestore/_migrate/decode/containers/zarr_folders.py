@@ -1,6 +1,7 @@
 """Reads a Zarr folder as nested dicts of arrays that stay on disk."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -66,11 +67,13 @@ class _ZarrReader:
             names = [c.name for c in folder.iterdir() if any((c / file).exists() for file in _NODE_FILES)]
             members = {name: self.read(folder / name, depth + 1) for name in sorted(names, key=natural_key)}
             return members if self._all_levels else self._without_lower_levels(members, dict(node.attrs))
-        self._files.claim(*(prefix + name for name in _files_in(folder) if _is_chunk(name, node.shape, node.chunks)))
+        file_shape = getattr(node, "shards", None) or node.chunks
+        grid = [math.ceil(side / max(1, length)) for side, length in zip(node.shape, file_shape, strict=True)]
+        chunks = [prefix + name for name in _files_in(folder) if _is_chunk(name, grid)]
+        self._files.claim(*chunks)
         if not node.shape:
             return node[()]
-        is_sharded = zarr_format == 3 and node.shards is not None
-        if not is_sharded and node.nchunks_initialized < node.nchunks:
+        if len(chunks) < math.prod(grid):
             self._findings.note("chunks that a Zarr array lacks were read as its fill value, as zarr reads them")
         dtype = np.dtype(node.dtype)
         return LazyArray(node.shape, dtype, lambda start, stop: np.asarray(node[start:stop]), node.chunks[0])
@@ -83,14 +86,13 @@ class _ZarrReader:
         return kept
 
 
-def _is_chunk(name: str, shape: tuple[int, ...], chunks: tuple[int, ...]) -> bool:
-    if not shape:
+def _is_chunk(name: str, grid: list[int]) -> bool:
+    """Whether the file is a chunk or a shard of an array that has this many along each axis."""
+    if not grid:
         return name in ("0", "c")
     key = _CHUNK_KEY.fullmatch(name)
     indices = re.split("[./]", key[2]) if key else []
-    if len(indices) != len(shape):
-        return False
-    return all(int(index) * chunk < side for index, chunk, side in zip(indices, chunks, shape, strict=True))
+    return len(indices) == len(grid) and all(int(index) < count for index, count in zip(indices, grid, strict=True))
 
 
 def _lower_levels(attributes: dict[str, Any]) -> set[str]:

@@ -12,6 +12,7 @@ from typing import SupportsIndex
 import numpy as np
 
 from imagestore._base.errors import SourceError
+from imagestore._migrate.common.inventory import SERIES_INDEX
 from imagestore._migrate.common.types import Array
 from imagestore._migrate.decode.pickles.arrays import object_array
 from imagestore._migrate.decode.pickles.context import LoadContext, check_keys
@@ -42,10 +43,11 @@ class _AxisLabels(Intermediate):
             return self.levels[0]
         return np.fromiter(zip(*map(_labels, self.levels), strict=True), object, len(self))
 
+    def is_unnamed_integers(self) -> bool:
+        return len(self.names) == 1 and self.names[0] is None and self.levels[0].dtype.kind in "iu"
+
     def is_default(self) -> bool:
-        level = self.levels[0]
-        unnamed = len(self.names) == 1 and self.names[0] is None
-        return unnamed and level.dtype.kind in "iu" and np.array_equal(level, np.arange(len(level)))
+        return self.is_unnamed_integers() and np.array_equal(self.levels[0], np.arange(len(self)))
 
 
 class _BlockManager(Intermediate):
@@ -212,12 +214,25 @@ def _finish_series(context: LoadContext, state: object) -> Array | ColumnDict:
     if others:
         raise damaged_error("a series has several columns")
     column, index = _column(context, values), expect(manager.axes[0], _AxisLabels)
-    if index.is_default() or not (name := series_column(column, index.levels[0])):
+    if index.is_default():
+        return column
+    if not (name := series_column(column, index.levels[0])):
+        _report_dropped_index(context, index)
         return column
     if len(column) != len(index):
         raise damaged_error("a series does not fit its index")
     check_keys(context, index.names)
     return _with_index(context, ColumnDict({name: column}), index)
+
+
+def _report_dropped_index(context: LoadContext, index: _AxisLabels) -> None:
+    """Integers without a name are usually the row numbers that a split or a shuffle left behind."""
+    if index.is_unnamed_integers():
+        context.findings.excepted.add(SERIES_INDEX)
+    else:
+        context.findings.leave_out(
+            "the index of a pandas Series, whose values were taken in order; save it as a DataFrame"
+        )
 
 
 def _timestamp(

@@ -10,6 +10,7 @@ import zoneinfo
 from collections.abc import Collection
 from typing import Any, SupportsIndex
 
+from imagestore._base.errors import SourceError
 from imagestore._migrate.decode.pickles import objects, trusted
 from imagestore._migrate.decode.pickles.context import LoadContext, check_keys
 from imagestore._migrate.decode.pickles.errors import damaged_error, expect, not_allowed_error
@@ -102,6 +103,8 @@ def _date_or_time(kind: Any, size: int, context: LoadContext, state: object, *zo
     packed = _bytes(context, state)
     if len(packed) != size:
         raise damaged_error(f"a {kind.__name__} has {len(packed)} bytes")
+    if zone and isinstance(zone[0], str):
+        raise SourceError(f"the pickle uses the time zone {zone[0][:50]!r}, which is unknown here; pip install tzdata")
     return kind(packed, *zone).replace()  # Unpacking checks no field, but replace() checks them all.
 
 
@@ -109,7 +112,9 @@ def _timezone(context: LoadContext, offset: object, name: object = None) -> date
     return datetime.timezone(expect(offset, datetime.timedelta))
 
 
-def _pytz_zone(context: LoadContext, name: object, offset: object = 0, *_: object) -> datetime.tzinfo:
+def _pytz_zone(context: LoadContext, name: object, offset: object = None, *_: object) -> object:
+    if offset is None:  # A zone whose offset never changes, such as Etc/GMT+5, is pickled as its name alone.
+        return _zone_info(context, name)
     return datetime.timezone(datetime.timedelta(seconds=expect(offset, int)))
 
 
@@ -122,7 +127,7 @@ def _getattr(context: LoadContext, owner: object, name: object) -> object:
     raise not_allowed_error("builtins.getattr")
 
 
-def _zone_info(context: LoadContext, key: object, cached: object) -> object:
+def _zone_info(context: LoadContext, key: object, cached: object = True) -> object:
     context.reserve(1 << 16)  # Looking up a zone can mean reading a file.
     try:
         return zoneinfo.ZoneInfo(expect(key, str))
