@@ -50,7 +50,7 @@ class UnaskedAnnotations:
 
     def add(self, source: Source) -> None:
         self._has_pictures = self._has_pictures or is_picture_file(source)
-        if source.size >= 0 and TEXT_FILE.search(source.path) and not is_readme(os.path.basename(source.path)):
+        if source.size >= 0 and TEXT_FILE.search(source.path):
             self._texts[source.path] = None
 
     def flags(self) -> list[str]:
@@ -69,10 +69,15 @@ class UnaskedAnnotations:
             on_unclaimed(path, Findings(warnings=[warning]))
             return
         known = {*files.with_objects, *files.classes}
-        others = [text for text in self._texts if text not in known and "metadata." not in os.path.basename(text)]
+        others = [text for text in self._texts if text not in known and _stops_a_run(text)]
         remarks = [f"--skip-errors leaves out the other text files, such as {others[0]}."] if others else []
         command = self._command.format(words + ["--skip-errors"] * bool(others))
         raise _annotations_error(path, command, remarks)
+
+
+def _stops_a_run(text_file: str) -> bool:
+    name = os.path.basename(text_file)
+    return not is_readme(name) and "metadata." not in name
 
 
 def check_not_annotations(label_files: Sequence[str], command: Command) -> None:

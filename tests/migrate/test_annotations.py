@@ -477,6 +477,46 @@ def test_voc_files_with_other_names_are_joined_by_their_filename(root, path):
     assert boxes(path) == EXPECTED
 
 
+@pytest.mark.parametrize("prefix", ["train_", "license_plate_"])
+def test_yolo_files_may_be_named_like_lists_and_documents(root, path, prefix):
+    for number, objects in enumerate(OBJECTS.values()):
+        add_images(root / "images", [f"{prefix}{number}"])
+        write(root / "labels" / f"{prefix}{number}.txt", yolo_text(objects).encode())
+    write(root / "labels" / "train.txt", b"images/a.png\n")
+    write(root / "labels" / "LICENSE.txt", b"Use it freely.")
+    assert "labels/LICENSE.txt, labels/train.txt" in succeed(
+        "migrate", root / "images", path, "--annotations", root / "labels"
+    )
+    assert boxes(path) == list(OBJECTS.values())
+    assert "holds the boxes of objects" in fail("migrate", root, root.parent / "unasked.zarr")
+
+
+def test_coco_names_in_another_split_are_reported(root, path):
+    given = save_json(root / "boxes.json", coco("val/"))
+    output = fail("migrate", add_images(root / "train"), path, "--annotations", given, "--strict")
+    assert "annotations for the folder 'val' went to images of the same names" in output
+
+
+def test_a_name_that_coco_lists_twice_is_reported_as_such(root, path):
+    document = coco()
+    document["images"].append(document["images"][0] | {"id": 99})
+    given = save_json(root / "boxes.json", document)
+    output = fail("migrate", add_images(root / "images"), path, "--annotations", given, "--strict")
+    assert "a.png is listed more than once" in output and "no migrated image" not in output
+
+
+@pytest.mark.parametrize("orientation", range(5, 9))
+def test_fractions_are_turned_with_their_image(migrate, orientation):
+    as_saved, exif = IMAGE.copy(), Image.Exif()
+    as_saved[20:30, 50:70] = 255
+    exif[0x0112] = orientation
+    objects = {"bbox": [[50 / WIDTH, 20 / HEIGHT, 20 / WIDTH, 10 / HEIGHT]]}
+    sample = {"image": encode(as_saved, exif=exif), "height": HEIGHT, "width": WIDTH, "objects": objects}
+    store = migrate([sample], annotations="objects:xywhn")
+    ys, xs = np.nonzero(store[0][..., 0])
+    assert column(store, "objects") == [[{"top": ys.min(), "left": xs.min(), "height": 20, "width": 10}]]
+
+
 def test_other_files_in_the_folder_are_reported(root, path):
     given = make_yolo(root)
     write(given / "notes.csv", b"a,b\n")

@@ -697,6 +697,17 @@ def test_a_tree_with_masks_stops_and_its_command_works(tmp_path, image, mask):
         assert len(store) == 10
 
 
+@pytest.mark.parametrize(
+    ("image", "masks"), [("{}.png", ["{}_mask.png"]), ("images/{}.png", ["masks/{}_a.png", "masks/{}_b.png"])]
+)
+def test_the_command_works_in_a_folder_with_brackets(tmp_path, image, masks):
+    for mask in masks:
+        write_pairs(tmp_path / "set [1]", image, mask)
+    (command,) = printed_commands(fails("migrate", "set [1]", "s.zarr"))
+    succeeds(*command, "--strict")
+    assert_store()
+
+
 @pytest.mark.parametrize("unlabelled", ["test/images/{}.png", "train/test_images/{}.png"])
 def test_the_command_never_gives_test_images_the_training_masks(tmp_path, unlabelled):
     write_pairs(tmp_path / "src", "train/images/{}.png", "train/masks/{}.png")

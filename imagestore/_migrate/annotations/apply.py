@@ -23,7 +23,7 @@ from imagestore._migrate.label.name_variants import PATH
 def boxes_of_images(
     given: GivenAnnotations, images: pa.Table, sizes_of: Callable[[list[str]], ImageSizes]
 ) -> tuple[BoxColumn, list[Joined]]:
-    """The box column for `images`, which is as for `LabelTable.columns_for`; and how each input was joined."""
+    """The box column for `images`, which is as for `LabelTable.join`; and how each input was joined."""
     images = images.drop_columns([name for name in ["id"] if name in images.column_names])
     names, sizes = _image_names(images), sizes_of(images["source"].to_pylist())
     joins = []

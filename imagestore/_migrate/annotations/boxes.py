@@ -13,14 +13,14 @@ from imagestore._index import lists
 from imagestore._index.boxes import BOX_SIDES
 from imagestore._index.table import NOT_FOUND
 from imagestore._migrate.annotations.sizes import ImageSizes
-from imagestore._migrate.annotations.table import Annotations, Objects, concat_objects
+from imagestore._migrate.annotations.table import SLACK_PIXELS, Annotations, Objects, concat_objects
 from imagestore._migrate.common.options import format_option
 from imagestore._migrate.common.types import Array, Findings
 
-_SLACK_PIXELS = 2  # Rounding, and counting from 1, put boxes this far outside their images.
-
 
 class Joined(NamedTuple):
+    """Annotations whose entries have been matched with the images."""
+
     annotations: Annotations
     entries: Array  # Each image has this entry, or `NOT_FOUND`.
     findings: Findings
@@ -69,10 +69,12 @@ def _stored_objects(join: Joined, sizes: ImageSizes, names: list[str]) -> tuple[
     objects = annotations.objects.take(kept)
     objects.entries = images = images[kept]
     original, stored = sizes.original[images], sizes.stored[images]
-    boxes = objects.boxes * np.tile(original, 2) if annotations.are_fractions else objects.boxes
-    turned = is_unturned[images]
-    boxes[turned] = _turn(boxes[turned], sizes.orientations[images[turned]], original[turned])
-    is_outside = (boxes[:, :2] < -_SLACK_PIXELS) | (boxes[:, :2] + boxes[:, 2:] > original + _SLACK_PIXELS)
+    # Fractions are turned before they become pixels, since they are parts of the sides that they were drawn on.
+    whole = np.ones_like(original) if annotations.are_fractions else original
+    boxes, turned = objects.boxes, is_unturned[images]
+    boxes[turned] = _turn(boxes[turned], sizes.orientations[images[turned]], whole[turned])
+    boxes = boxes * np.tile(original / whole, 2)
+    is_outside = (boxes[:, :2] < -SLACK_PIXELS) | (boxes[:, :2] + boxes[:, 2:] > original + SLACK_PIXELS)
     if len(outside := images[is_outside.any(axis=1)]):
         count = format_count(len(outside), "object")
         findings.warn(f"{count} reached outside the image, as in {names[outside[0]]}; such boxes were kept whole")

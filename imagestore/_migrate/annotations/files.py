@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from imagestore._migrate.annotations.coco import looks_like_coco
 from imagestore._migrate.annotations.text import read_head
 from imagestore._migrate.annotations.voc import looks_like_voc
-from imagestore._migrate.annotations.yolo import YAML_SUFFIXES, looks_like_yolo
+from imagestore._migrate.annotations.yolo import YAML_SUFFIXES, looks_like_yolo, starts_with_box
 from imagestore._migrate.common.vocabulary import ANY_SPLIT, MASK_WORD
 from imagestore._migrate.find.ignored import is_readme
 from imagestore._migrate.find.names import natural_key
@@ -41,12 +41,11 @@ def sort_by_format(paths: Iterable[str], is_yolo: Callable[[str], bool] = looks_
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     files = AnnotationFiles()
     for path in paths:
-        folder, name = os.path.split(path)
-        suffix = os.path.splitext(name)[1].lower()
+        suffix = os.path.splitext(path)[1].lower()
         if is_class_file(path):
             files.classes.append(path)
-        elif suffix in (".json", ".xml", ".txt") and not is_readme(name) and not _IMAGE_LIST.fullmatch(name):
-            groups[folder, suffix].append(path)
+        elif suffix in (".json", ".xml", ".txt") and not _is_document_or_list(path):
+            groups[os.path.dirname(path), suffix].append(path)
     all_empty = []
     for (_, suffix), group in groups.items():
         if suffix == ".json":
@@ -59,6 +58,15 @@ def sort_by_format(paths: Iterable[str], is_yolo: Callable[[str], bool] = looks_
             all_empty += group
     files.yolo += all_empty if files.yolo else []
     return files
+
+
+def _is_document_or_list(path: str) -> bool:
+    """Whether this is a README or a list of images. Its name cannot settle that, since train_1.jpg has train_1.txt."""
+    name = os.path.basename(path)
+    if not (is_readme(name) or _IMAGE_LIST.fullmatch(name)):
+        return False
+    head = read_head(path)
+    return bool(head.strip()) and not starts_with_box(head)
 
 
 def _heads(paths: list[str]) -> list[str]:

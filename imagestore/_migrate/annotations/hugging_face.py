@@ -17,6 +17,7 @@ from imagestore._index.boxes import LABEL
 from imagestore._migrate.annotations.table import (
     NO_BOX,
     NO_SIZE,
+    SLACK_PIXELS,
     Annotations,
     Box,
     ObjectCollector,
@@ -38,7 +39,6 @@ _WITH_CONVENTION = re.compile(rf"(.+):({'|'.join(_CONVENTIONS)})(n?)")
 _BOX_KEYS = ("bbox", "bboxes", "box", "boxes")
 _CLASS_KEYS = ("label", "labels", "category", "categories", "class", "classes", "name", "category_id", "class_id")
 _LABEL_KEYS = (*(f"{key}_name" for key in _CLASS_KEYS), *_CLASS_KEYS)
-_SLACK_PIXELS = 2
 
 
 class ObjectsColumn(NamedTuple):
@@ -121,7 +121,7 @@ def _pop_first(item: dict[str, Any], keys: tuple[str, ...]) -> object:
 def _check_is_xywh(name: str, numbers: Array, sizes: Array) -> None:
     """Raise if the numbers speak against the usual order. Nothing in a data set says which it has."""
     is_known = np.isfinite(numbers).all(axis=1) & sizes.all(axis=1)
-    starts, rests, limits = numbers[is_known, :2], numbers[is_known, 2:], sizes[is_known, ::-1] + _SLACK_PIXELS
+    starts, rests, limits = numbers[is_known, :2], numbers[is_known, 2:], sizes[is_known, ::-1] + SLACK_PIXELS
     if len(rests) and rests.max() <= 1 and rests.min() < 1:
         raise SourceError(
             "has boxes that are fractions of the image's size, in an order that it does not state.",

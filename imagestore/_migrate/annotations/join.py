@@ -16,13 +16,13 @@ from imagestore._migrate.annotations.files import SPLIT_FOLDER
 from imagestore._migrate.annotations.table import Annotations
 from imagestore._migrate.common import columns
 from imagestore._migrate.common.types import Array, Findings
-from imagestore._migrate.label.name_variants import PATH, SUFFIX, name_variants
+from imagestore._migrate.label.name_variants import PATH, SUFFIX, check_folders, name_variants
 
 _ROLE_FOLDER = r"(?i)(^|/)((jpeg|png)?(images?|imgs?)|labels?|annotations?|xmls?)/"
 
 
 def entries_of_images(annotations: Annotations, images: pa.Table, findings: Findings) -> Array:
-    """The entry of each image, or `NOT_FOUND`. `images` is as for `LabelTable.columns_for`."""
+    """The entry of each image, or `NOT_FOUND`. `images` is as for `LabelTable.join`."""
     names = pa.array(annotations.names, pa.string())
     if annotations.are_files:
         entries = _match(_without_roles(names), _naming_columns_without_roles(images), [])
@@ -31,13 +31,19 @@ def entries_of_images(annotations: Annotations, images: pa.Table, findings: Find
         _drop_other_splits(entries, annotations.names, images)
     else:
         entries = _match(names, images, _folders_for(annotations.path, images))
+        check_folders(names.take(pa.array(entries, mask=entries == NOT_FOUND)), images, "annotation", findings)
     found = np.flatnonzero(entries != NOT_FOUND)
     image_counts = np.bincount(entries[found], minlength=len(names))
     entries[found[image_counts[entries[found]] > 1]] = NOT_FOUND
-    for unused, reason in ((image_counts == 0, "no migrated image"), (image_counts > 1, "several images")):
+    is_repeat = np.asarray(pc.index_in(names, value_set=names)) != np.arange(len(names))
+    for unused, reason in (
+        (is_repeat, "is listed more than once"),
+        ((image_counts == 0) & ~is_repeat, "fits no migrated image"),
+        (image_counts > 1, "fits several images"),
+    ):
         if unused.any():
             count, example = format_count(int(unused.sum())), annotations.names[unused.argmax()]
-            findings.leave_out(f"the annotations of {count}, since a name such as {example} fits {reason}")
+            findings.leave_out(f"the annotations of {count}, since a name such as {example} {reason}")
     return entries
 
 

@@ -15,6 +15,7 @@ from imagestore._migrate.common.types import Array, Findings
 BOX_COLUMN = "objects"
 UNUSED_CLASSES = "the names of classes without objects"  # The verdict names this as an exception.
 NO_SIZE = (0, 0)
+SLACK_PIXELS = 2  # Rounding, and counting from 1, put boxes this far outside their images.
 
 _OBJECTS_PER_CHUNK = 1 << 16
 _RESERVED_MEMBERS = frozenset({"id", "sample", "", LABEL, *BOX_SIDES})

@@ -14,9 +14,8 @@ from imagestore._migrate.common import columns
 from imagestore._migrate.common.errors import prefix_errors
 from imagestore._migrate.common.folder_rule import split_in
 from imagestore._migrate.common.types import Array, Findings
-from imagestore._migrate.common.vocabulary import SPLIT_NAMES
 from imagestore._migrate.label.captions import as_one_value, namesake_of
-from imagestore._migrate.label.name_variants import ID_HEADER, SUFFIX, as_text, foreign_folders, name_variants
+from imagestore._migrate.label.name_variants import ID_HEADER, SUFFIX, as_text, check_folders, name_variants
 from imagestore._migrate.label.order import are_row_numbers, images_meant_by, match_by_order
 from imagestore._migrate.label.spreadsheet import first_non_number, is_number, parse_column
 
@@ -118,15 +117,7 @@ class LabelTable:
             findings.leave_out(f"{format_count(unused, 'row')} naming no migrated image")
         if len(table) == 1 and not rows.null_count:
             findings.warn("it only lists all the images, so it gave no column")
-        foreign, real = foreign_folders(names.take(rows), images)
-        if wrong := [
-            folder for folder in sorted(foreign) if folder in real or (folder in SPLIT_NAMES and real & SPLIT_NAMES)
-        ]:
-            findings.leave_out(
-                f"which image each row is for: rows for the folder {wrong[0]!r} went to images of the same names in "
-                "another (give each image's path, relative to this file)"
-            )
-        if len(foreign) > 1:
+        if len(check_folders(names.take(rows), images, "row", findings)) > 1:
             return table
         return {other: values for other, values in table.items() if other != name}
 

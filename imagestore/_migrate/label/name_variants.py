@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from imagestore._migrate.common import columns
+from imagestore._migrate.common.types import Findings
+from imagestore._migrate.common.vocabulary import SPLIT_NAMES
 from imagestore._migrate.find.sources import escape_path
 
 ID_HEADER = re.compile(r"(.*[ _.-])?(id|key|index|idx|file|filename|name|path|image|img|imageid)|", re.IGNORECASE)
@@ -64,10 +66,13 @@ def name_variants(
     return pairs
 
 
-def foreign_folders(names: pa.Array, images: pa.Table) -> tuple[set[str], set[str]]:
-    """The folders in each image's name in a table that the image is not in; and the folders that images are in."""
+def check_folders(names: pa.Array, images: pa.Table, noun: str, findings: Findings) -> set[str]:
+    """Return the folders that `names`, one for each image, put their images in although they lie elsewhere.
+
+    Such a folder is reported if it holds other images or is another split, since the name then means another image.
+    """
     if (text := as_text(names)) is None or PATH not in images.column_names:
-        return set(), set()
+        return set()
     paths = as_text(images[PATH])
     if columns.is_text(images["key"].type):  # The key of an archive's member has its folders.
         paths = pc.binary_join_element_wise(paths, pc.fill_null(as_text(images["key"]), ""), "/")
@@ -80,7 +85,12 @@ def foreign_folders(names: pa.Array, images: pa.Table) -> tuple[set[str], set[st
         own = row["real"].split("/")
         real.update(own)
         foreign.update(set(row["named"].split("/")[-2:-1]) - {*own, "..", ""})
-    return foreign, real
+    if wrong := foreign & (real | SPLIT_NAMES if real & SPLIT_NAMES else real):
+        findings.leave_out(
+            f"which image each {noun} is for: {noun}s for the folder {min(wrong)!r} went to images of the same names "
+            "in another (give each image's path, relative to this file)"
+        )
+    return foreign
 
 
 def _normalise_path(text: pa.Array) -> pa.Array:
@@ -118,5 +128,8 @@ def _exact_stem(text: pa.Array) -> pa.Array:
 
 def _stem(text: pa.Array) -> pa.Array:
     """The name without its suffix. Case and leading zeros go too, since spreadsheets change both."""
-    stem = pc.utf8_lower(_exact_stem(text))
-    return pc.replace_substring_regex(stem, r"^0+([0-9]+)$", r"\1")
+    return without_leading_zeros(pc.utf8_lower(_exact_stem(text)))
+
+
+def without_leading_zeros(text: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(text, r"^0+([0-9]+)$", r"\1")

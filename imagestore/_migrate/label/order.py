@@ -14,7 +14,7 @@ from imagestore._migrate.common.folder_rule import split_in
 from imagestore._migrate.common.types import IN_MEMORY, Array, Findings
 from imagestore._migrate.find.names import image_files_for
 from imagestore._migrate.find.sources import escape_path
-from imagestore._migrate.label.name_variants import ID_HEADER, PATH, SUFFIX, as_text
+from imagestore._migrate.label.name_variants import ID_HEADER, PATH, SUFFIX, as_text, without_leading_zeros
 
 _IF_IN_ORDER = "if the rows are in the images' order, give the column another name."
 
@@ -68,14 +68,14 @@ def match_by_order(table: dict[str, pa.Array], images: pa.Table, findings: Findi
 
 def _require_own_names(table: dict[str, pa.Array], names: pa.Array) -> None:
     """Raise if a column holds one word of each image's name, such as the 200 in patch_x_200.png, in another order."""
-    words = pc.split_pattern_regex(pc.utf8_lower(names), r"[^\pL\pN]+")
+    words = pc.split_pattern_regex(pc.utf8_lower(as_text(names)), r"[^\pL\pN]+")
     for position in range(pc.min(pc.list_value_length(words)).as_py() or 0):
-        own = _without_zeros(pc.list_element(words, position))
+        own = without_leading_zeros(pc.list_element(words, position))
         numbers = columns.try_cast(own, pa.int64()) if pc.all(pc.utf8_is_decimal(own)).as_py() else None
         if own.null_count or len(own.unique()) < 2 or (numbers is not None and _counts_up(numbers.sort())):
             continue  # Class numbers fit a few numbered files by chance.
         for name, values in table.items():
-            text = None if (text := as_text(values)) is None else _without_zeros(pc.utf8_lower(text))
+            text = None if (text := as_text(values)) is None else without_leading_zeros(pc.utf8_lower(text))
             if text is not None and not text.equals(own) and text.sort().equals(own.sort()):
                 row = pc.index(pc.not_equal(text, own), True).as_py()
                 raise SourceError(
@@ -83,10 +83,6 @@ def _require_own_names(table: dict[str, pa.Array], names: pa.Array) -> None:
                     f"has {values[row].as_py()!r} in its column {name!r}, which is part of another image's name.",
                     "Add a column with each image's file name.",
                 )
-
-
-def _without_zeros(text: pa.Array) -> pa.Array:
-    return as_text(pc.replace_substring_regex(text, r"^0+([0-9]+)$", r"\1"))
 
 
 def _require_in_order(table: dict[str, pa.Array], images: pa.Table) -> None:

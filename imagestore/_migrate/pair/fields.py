@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from pathlib import PurePath
 
 from imagestore._base.errors import BadTypeError, BadValueError, SourceError
@@ -169,9 +170,20 @@ def _files_among_images(name: str, value: str | PurePath, files: list[Source]) -
     if len(chosen) != 1:
         raise BadValueError(
             f"--field {name}={value} names the images too, and no one suffix tells its files from them. "
-            f'Name those with a pattern, as in --field "{name}={os.path.join(value, "**", "*_mask.png")}".'
+            f'Name those with a pattern, as in --field "{name}={pattern_under(os.fspath(value), "*_mask.png")}".'
         )
     return [file for file in files if relative_name(file.name).stem.endswith(chosen[0])]
+
+
+def pattern_under(where: str, file_pattern: str) -> str:
+    """A pattern for such files at any depth under `where`, which is a folder or a pattern."""
+    return os.path.join(glob.escape(where) if os.path.isdir(where) else where, "**", file_pattern)
+
+
+def _folders_in_pattern(value: str | PurePath) -> list[str]:
+    """The folders from the first wildcard on, as masks/ in data/*/masks. They are no part of a file's relative name."""
+    parts = dropwhile(lambda part: not WILDCARD.search(part), PurePath(value).parts)
+    return [part.replace(glob.escape("["), "[") for part in parts]
 
 
 def _dropped_prefix(given: Sequence[RelativeName], compared: Sequence[RelativeName]) -> str:
@@ -186,16 +198,14 @@ def _pair_field(
         raise BadValueError(f"--field {name}={value} names no images.")
     if len(images) == len(files) == 1 and os.path.realpath(files[0].path) == os.path.realpath(value):
         return {images[0].path: files[0]}  # The user named both, so their names need not agree.
-    # In data/*/masks, the folder masks/ is no part of a file's relative name.
-    parts = PurePath(value).parts
-    literal = [part for number, part in enumerate(parts) if any(map(WILDCARD.search, parts[:number]))]
+    spelt_out = _folders_in_pattern(value)
     image_names = [relative_name(image.name) for image in images]
     file_names = [relative_name(file.name) for file in files]
-    match = match_names(image_names, [each.without(literal) or each for each in file_names])
+    match = match_names(image_names, [each.without(spelt_out) or each for each in file_names])
     rule, *tied = match.rules or [Rule()]
     if tied:
         suffixes = sorted(each.field_suffix for each in (rule, *tied))
-        pattern = os.path.join(value, "**", f"*{suffixes[-1]}.*")
+        pattern = pattern_under(os.fspath(value), f"*{suffixes[-1]}.*")
         raise BadValueError(
             f"--field {name}={value} has several files for each image, which end in {', '.join(suffixes)}. "
             f'Choose with a pattern, as in --field "{name}={pattern}".'

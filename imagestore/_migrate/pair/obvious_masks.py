@@ -16,6 +16,7 @@ from imagestore._migrate.common.folder_rule import Folders
 from imagestore._migrate.common.types import Source
 from imagestore._migrate.common.vocabulary import ANY_SPLIT, IMAGE_WORD, MAYBE_IMAGE_WORD
 from imagestore._migrate.find.sources import is_picture_file
+from imagestore._migrate.pair.fields import pattern_under
 from imagestore._migrate.pair.mask_names import FACE_CLASS, MASK_SUFFIX, is_mask_folder
 from imagestore._migrate.pair.match import RelativeName, match_names, relative_name, suffixes_of
 
@@ -109,7 +110,7 @@ def _in_folders(files: list[Source]) -> Iterator[MaskFiles]:
         fields = []
         for matches in kinds.values():
             folder = _pattern(root, [match.masks for match in matches])
-            fields += [os.path.join(folder, "**", f"*{suffix}.*") for suffix in matches[0].suffixes] or [folder]
+            fields += [pattern_under(folder, f"*{suffix}.*") for suffix in matches[0].suffixes] or [folder]
         yield MaskFiles(
             masks=[file for matches in kinds.values() for match in matches for file in masks[match.masks]],
             images=[file for path in image_paths for file in images[path]],
@@ -179,6 +180,5 @@ def _beside_images(files: list[Source]) -> Iterator[MaskFiles]:
     known = {name.without((), suffix) for name in names for suffix in suffixes_of(name.stem)[:2]}
     paired = [suffix for file, suffix in masks if relative_name(file.name).without((), suffix) in known]
     if paired and 2 * len(paired) >= max(len(masks), len(images) // 2):
-        root = glob.escape(_root_of(masks[0][0]))
-        fields = [os.path.join(root, "**", f"*{suffix}.*") for suffix in dict.fromkeys(paired)]
+        fields = [pattern_under(_root_of(masks[0][0]), f"*{suffix}.*") for suffix in dict.fromkeys(paired)]
         yield MaskFiles(masks=[file for file, _ in masks], images=images, sources=[], fields=fields)
