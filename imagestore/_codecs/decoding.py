@@ -74,9 +74,7 @@ def check_file(data: bytes, *, as_indices: bool = False, trust: bool = False) ->
         as_indices = as_indices and image.mode in ("1", "L", "P", "I", "I;16")
         file = ImageFile(data, format_, image.height, image.width, len(image.getbands()), as_indices=as_indices)
         file = _check_jpeg(file, image) if format_ == FileFormat.JPEG else _check_with_pillow(file, image)
-        orientation = _read_orientation(image)
-    height, width = (file.width, file.height) if orientation >= 5 else (file.height, file.width)
-    return file._replace(height=height, width=width, orientation=orientation)
+    return file._replace(height=file.width, width=file.height) if file.orientation >= 5 else file
 
 
 def decode_file(file: ImageFile, channels: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -132,6 +130,18 @@ def present(pixels: Array, file: ImageFile, channels: tuple[int, ...], dtype: np
     return pixels if channels else pixels[..., 0]
 
 
+def read_orientation(image: "PillowImage") -> int:
+    """An open file's EXIF orientation, from 1 to 8. Tags that cannot be read turn nothing, as in any viewer.
+
+    Pillow decodes a PNG file to find its tags. Decode it first, so that damage to its pixels is not passed over here.
+    """
+    try:
+        tag = image.getexif().get(_EXIF_ORIENTATION)
+    except (SyntaxError, ValueError, struct.error):
+        return 1
+    return next((number for number in range(2, 9) if number == tag), 1)
+
+
 @contextlib.contextmanager
 def _translate_decoder_errors(format_: FileFormat) -> Iterator[None]:
     try:
@@ -169,11 +179,6 @@ def _open(data: bytes, format_: FileFormat) -> "PillowImage":
     return image
 
 
-def _read_orientation(image: "PillowImage") -> int:
-    tag = image.getexif().get(_EXIF_ORIENTATION)
-    return next((number for number in range(2, 9) if number == tag), 1)
-
-
 @functools.cache
 def _load_simplejpeg() -> ModuleType | None:
     try:
@@ -205,10 +210,11 @@ def _try_simplejpeg(file: ImageFile, field_channels: int) -> Array | None:
 
 def _check_jpeg(file: ImageFile, image: "PillowImage") -> ImageFile:
     """The kernel's walk through a baseline file proves that it decodes, and is faster than decoding it."""
-    seek_index = make_seek_index(file.data, _read_orientation(image))
+    orientation = read_orientation(image)
+    seek_index = make_seek_index(file.data, orientation)
     if not (seek_index or is_intact_baseline(file.data)):
         _require_decodable_jpeg(file, image)
-    return file._replace(seek_index=seek_index, has_colour=file.channels > 1)
+    return file._replace(orientation=orientation, seek_index=seek_index, has_colour=file.channels > 1)
 
 
 def _require_decodable_jpeg(file: ImageFile, image: "PillowImage") -> None:
@@ -234,6 +240,7 @@ def _check_with_pillow(file: ImageFile, image: "PillowImage") -> ImageFile:
     channels = pixels.shape[2]
     return file._replace(
         channels=channels,
+        orientation=read_orientation(image),
         dtype=pixels.dtype.name,
         has_colour=channels >= 3 and any((pixels[..., 0] != pixels[..., other]).any() for other in (1, 2)),
         has_transparency=channels in (2, 4) and bool(pixels[..., -1].min() < np.iinfo(pixels.dtype).max),

@@ -376,3 +376,15 @@ def test_workers_write_what_one_process_does(compression, monkeypatch):
     for field in ("image", "mask"):
         assert stored_files("store", field) == stored_files("alone", field)
     succeeds("verify", "store", "--against", "images")
+
+
+@pytest.mark.parametrize("options", [(), ORIGINAL])
+def test_intact_pixels_are_taken_although_their_exif_tags_cannot_be_read(options):
+    image = Image.fromarray(pixels(16, 24, 3))
+    files = [
+        encode(image, file_format, exif=b"Exif\0\0" + tags, dpi=(72, 72))
+        for file_format in ("JPEG", "PNG", "WEBP")
+        for tags in (b"not a TIFF header", b"II*\0")
+    ]
+    succeeds("migrate", folder(files), "store", *options)
+    assert_reads_as([np.asarray(Image.open(io.BytesIO(data))) for data in files])

@@ -1,10 +1,9 @@
 """Tells from a JPEG file's header what decoding would do to its image."""
 
+from imagestore._codecs.decoding import read_orientation
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Origin, Source
 from imagestore._migrate.decode.pictures.convert import new_size
-
-_ORIENTATION = 0x0112
 
 
 def jpeg_origin_and_size(source: Source, options: Options) -> tuple[Origin, tuple[int, ...]] | None:
@@ -13,9 +12,8 @@ def jpeg_origin_and_size(source: Source, options: Options) -> tuple[Origin, tupl
 
     try:
         with JpegImageFile(source.path) as image:
-            size, given = (image.height, image.width), image.getexif().get(_ORIENTATION)
+            size, orientation = (image.height, image.width), read_orientation(image)
     except (OSError, SyntaxError):
         return None
-    orientation = next((number for number in range(2, 9) if number == given), 1)
     height, width = size[::-1] if orientation > 4 else size
     return Origin(orientation=orientation, size=(height, width)), new_size(height, width, options)

@@ -8,12 +8,11 @@ import numpy as np
 
 from imagestore._base.errors import SourceError
 from imagestore._codecs import png_depth
+from imagestore._codecs.decoding import read_orientation
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Array, Findings, Origin
 from imagestore._migrate.decode.pictures.convert import Picture, indexed_origin, upright
 from imagestore._migrate.decode.pictures.encoded import EncodedFile
-
-_ORIENTATION = 0x0112
 
 
 def open_with_pillow(file: EncodedFile, plugin: str) -> Any:
@@ -43,7 +42,7 @@ def read_with_pillow(file: EncodedFile, plugin: str) -> Iterator[Picture]:
             raise SourceError("is an animated 16-bit PNG, which cannot be read at full depth.")
         file.reserve(_decoded_bytes(image) * 2, _decoded_bytes(image) * 2)
         pixels = png_depth.read_16_bit_png(lambda: open_with_pillow(file, plugin), raw_mode)
-        yield upright(Picture(pixels), image.getexif().get(_ORIENTATION))
+        yield upright(Picture(pixels), read_orientation(image))
         return
     for frame in range(frames):
         image.seek(frame)
@@ -82,7 +81,7 @@ def palette_origin(image: Any) -> Origin:
 def from_pillow(image: Any, options: Options, findings: Findings) -> Picture:
     keep_alpha = "A" in (options.mode or "")  # A transparent colour then becomes alpha.
     image.load()
-    orientation = image.getexif().get(_ORIENTATION)
+    orientation = read_orientation(image)
     if image.mode == "P" and options.keeps_indices:
         return upright(Picture(np.asarray(image), origin=palette_origin(image)), orientation)
     if image.mode == "P":
