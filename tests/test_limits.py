@@ -9,6 +9,7 @@ import pytest
 from imagestore import ImageStore, RandomCrop, Region
 from imagestore._backends import BACKENDS
 from imagestore._format.field import Field
+from imagestore._read.reader import FieldReader
 from imagestore._write.fields import new_entry
 from tests.kinds import assert_same, random_images, refused
 from tests.memory import traced
@@ -109,6 +110,13 @@ def test_ragged_and_absurd_arguments(store, call, message):
 def test_a_result_that_no_memory_holds(store, call):
     with refused(MemoryError, r"not enough memory .* (1,000,000,000|2,147,483,647) x"):
         call(store)
+
+
+def test_a_read_of_more_pixels_than_32_bits_can_count(new_store, monkeypatch):
+    store = new_store()
+    store.append([np.zeros((300, 300), np.uint8)])
+    monkeypatch.setattr(FieldReader, "_fill", lambda *arguments: None)  # The result's memory then stays untouched.
+    assert store.read(np.zeros(24_000, np.int64)).shape == (24_000, 300, 300)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such names")

@@ -103,7 +103,7 @@ class FieldReader:
         """Whole images of any sizes, back to back, as an array of pixels."""
         self.check(places)
         areas = np.broadcast_to(places.height * places.width, places.rows.shape)
-        out = np.empty((areas.sum(), *self.geometry.channels), self.geometry.dtype)
+        out = np.empty((areas.sum(dtype=np.int64), *self.geometry.channels), self.geometry.dtype)
         self._fill(
             out,
             places,
