@@ -92,7 +92,8 @@ class MappedSegments(PlainSegments):
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
         strides: tuple[int, ...],
-    ) -> Array | None:
+    ) -> Array:
+        """A copy of a strided view that spans `length` bytes of one segment."""
         maps = self._maps
         file = maps.views[number]
         if file is None:

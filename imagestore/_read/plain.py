@@ -1,11 +1,11 @@
 """Running copies from segment files that are not mapped: on a network drive, or in object storage."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from imagestore._base.arrays import Array, Bytes, split_by_size
+from imagestore._base.arrays import Bytes, split_by_size
 from imagestore._format.manifest import Segment
 from imagestore._native.gather import Copies, gather
 from imagestore._native.ranges import coalesce, without_long_gaps
@@ -34,18 +34,6 @@ class PlainSegments:
 
     def release(self) -> None:
         """Unmap whatever is mapped."""
-
-    def copy_view(
-        self,
-        number: int,
-        start: int,
-        length: int,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        strides: tuple[int, ...],
-    ) -> Array | None:
-        """A copy of a strided view of `length` bytes of one segment, or None if segments are not mapped."""
-        return None
 
     def gather(self, out: Bytes, copies: Copies) -> None:
         """Run copies whose sources are segments. One outside the committed bytes raises IndexError."""

@@ -37,9 +37,11 @@ class FieldReader:
     def __init__(self, folder: Folder, name: str, field: FieldEntry, check_store: Callable[[], None]) -> None:
         assert field.geometry
         self.folder, self.geometry, self.codec = folder, field.geometry, codec_for(field)
-        self.segments = (MappedSegments if folder.mapped else PlainSegments)(
+        self.segments = segments = (MappedSegments if folder.mapped else PlainSegments)(
             folder, field.folder or name, field.segments, check_store
         )
+        # This is None unless each image is a plain array in a mapping, which a view can show.
+        self._viewable = segments if isinstance(segments, MappedSegments) and self.codec.is_contiguous else None
         planning_bytes = _BYTES_PER_COPY / math.prod(self.geometry.tile or [math.inf])
         self.large_read_pixels = _LARGE_READ_BYTES / (self.geometry.pixel_bytes + planning_bytes)
         self.own_rows = (0, field.rows, 0)  # With this numbering, `crop_directly` takes rows as ids.
@@ -52,7 +54,7 @@ class FieldReader:
         if pad is None:
             area = boxes.height * boxes.width
             self.fill(out, places, boxes, np.arange(0, len(out) * area, area, dtype=np.int64))
-        elif np.any(np.minimum(places.height, places.width) < 1):  # Without padding, no box lies inside such an image.
+        elif np.any(_has_no_pixels(places)):  # Such an image would come out as all padding, and `check` costs more.
             raise self._damaged("the index gives an image a size below 1")
         else:
             padding.fill_padded(out, places, boxes, pad, self.fill)
@@ -88,7 +90,7 @@ class FieldReader:
     def crop_one(self, row: int, width: int, box: Boxes) -> Array | None:
         """One small crop, copied from a view of its file, or None if it has to go through the codec."""
         geometry, number = self.geometry, bisect_right(self._starts, row) - 1
-        if not self.codec.is_contiguous or number < 0:
+        if self._viewable is None or number < 0:
             return None
         segment, pixel = self.segments.entries[number], geometry.pixel_bytes
         start = segment.offset + (row - segment.start) * geometry.row_bytes + (box.top * width + box.left) * pixel
@@ -97,7 +99,7 @@ class FieldReader:
             return None
         strides = (width * pixel, pixel, geometry.dtype.itemsize)[: len(geometry.shape)]
         shape = (box.height, box.width, *geometry.channels)
-        return self.segments.copy_view(number, start, length, shape, geometry.dtype, strides)
+        return self._viewable.copy_view(number, start, length, shape, geometry.dtype, strides)
 
     def read(self, places: Places) -> Array:
         """Whole images of any sizes, back to back, as an array of pixels."""
@@ -120,16 +122,16 @@ class FieldReader:
     @property
     def has_windows(self) -> bool:
         """Whether a box can be used where it lies, as a window on a mapped file or on a decoder's output."""
-        return self.codec.holds_files or (self.codec.is_contiguous and self.folder.mapped)
+        return self.codec.holds_files or self._viewable is not None
 
     def read_windows(self, run: Run, places: Places, boxes: Boxes, numbers: Ints) -> None:
         """Pass `run` a window for each box, which lies inside its image. Each has one of `numbers` as its `dest`."""
         if self.codec.holds_files:
             self._report_damage(decode_boxes, self._files, places, boxes, run, numbers, 0)
             return
-        assert isinstance(self.segments, MappedSegments)
+        assert self._viewable is not None
         copies = self._report_damage(plan_contiguous_copies, self._files, places, boxes, numbers, 0)
-        self._report_damage(self.segments.run, run, copies)
+        self._report_damage(self._viewable.run, run, copies)
 
     def locate_records(self, places: Places) -> records.Records:
         """Where these images' files lie, if the codec `holds_files`."""
@@ -157,9 +159,7 @@ class FieldReader:
     def check(self, places: Places) -> None:
         """Refuse images that the files cannot hold, before memory is set aside for them."""
         rows = self.least_rows(places)
-        is_valid = not np.any(
-            (places.height < 1) | (places.width < 1) | (places.rows < 0) | (places.rows > self._rows - rows)
-        )
+        is_valid = not np.any(_has_no_pixels(places) | (places.rows < 0) | (places.rows > self._rows - rows))
         if not (is_valid and self._files_hold(places, np.broadcast_to(rows, places.rows.shape))):
             raise self._damaged("the index lists an image that is not in the files")
 
@@ -188,3 +188,7 @@ class FieldReader:
         return DamagedStoreError(
             f"Pixels of {self.folder.location()} cannot be read: {why}. store.verify() names the damaged ids."
         )
+
+
+def _has_no_pixels(places: Places) -> IntOrInts:
+    return (places.height < 1) | (places.width < 1)

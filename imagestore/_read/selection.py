@@ -112,7 +112,7 @@ class Selection:
         return positions
 
     def id_of(self, position: int) -> int | str:
-        return id_at(self.index.column("id", np.array([position])), 0)
+        return id_at(self.index.column("id", np.array([position], np.int64)), 0)
 
     def _has_column(self, name: object) -> bool:
         return isinstance(name, str) and name in self.index.types

@@ -137,7 +137,7 @@ def _read_strip(reader: FieldReader, places: Places, boxes: Boxes, numbers: Ints
 
 
 def _read_padded_strip(reader: FieldReader, places: Places, boxes: Boxes, numbers: Ints, pad: Pad | None) -> Strip:
-    """Padding works on crops of one size. So each box, whose sides are at least half of those, grows to the largest."""
+    """Padding needs crops of one size, so each box is read at the largest. That at most doubles each of its sides."""
     count, height, width = len(numbers), int(boxes.height.max()), int(boxes.width.max())
     pixels = np.empty((count, height, width, *reader.geometry.channels), reader.geometry.dtype)
     reader.crop(pixels, places, Boxes(boxes.top, boxes.left, height, width), pad)
