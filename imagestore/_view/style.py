@@ -63,10 +63,14 @@ class Style:
         )
 
     def channels_of(self, selection: Selection) -> tuple[int, ...]:
-        """The channels to show: those that were chosen, or all four of 8-bit RGBA, or else up to the first three."""
+        """The channels to show: those that were chosen, or all four of 8-bit RGBA, or else up to the first three.
+
+        Labels are taken from the first of them alone.
+        """
         count = channel_count(selection)
         has_alpha = count == 4 and selection.reader.geometry.dtype == np.uint8
-        return self.channels or tuple(range(4 if has_alpha else min(count, 3)))
+        channels = self.channels or tuple(range(4 if has_alpha else min(count, 3)))
+        return channels[:1] if self.contrast == "labels" else channels
 
 
 def _check_captions(selection: Selection, caption: object) -> tuple[str, ...]:

@@ -198,6 +198,12 @@ def test_every_byte_has_a_label_colour_of_its_own(store_with):
     assert len(colours(thumbnail(store_with(image).show(contrast="labels")))) == 256
 
 
+@pytest.mark.parametrize(("count", "channels", "shown"), [(2, None, 0), (3, None, 0), (3, (2, 1), 2)])
+def test_the_legend_names_the_one_channel_that_is_shown_as_labels(store_with, drawn_texts, count, channels, shown):
+    store_with(np.tile(np.arange(count, dtype=np.uint8), (16, 16, 1))).show(contrast="labels", channels=channels)
+    assert drawn_texts == ["1 image", f"channel {shown} of {count}", str(shown), "0"]
+
+
 @pytest.mark.parametrize(("count", "shown"), [(1, [0, 0, 0]), (2, [0, 1, 0]), (3, [0, 1, 2]), (13, [0, 1, 2])])
 def test_any_number_of_channels(store_with, count, shown):
     image = random_images(1, (128, 128, count))[0]
