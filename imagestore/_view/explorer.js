@@ -1,113 +1,12 @@
 // The explorer's front end. It draws the page that Python sends, and asks Python for every change.
 // Ids, captions and column names only ever become text nodes or attribute values. Ids stay strings.
+// explorer.py puts elements.js and pictures.js before this file, and the three make one module.
 
-const ICONS = {
-  first: "M11 4 7 8l4 4M4.5 4v8",
-  previous: "M10 4 6 8l4 4",
-  next: "m6 4 4 4-4 4",
-  last: "m5 4 4 4-4 4M11.5 4v8",
-  close: "m4.5 4.5 7 7m0-7-7 7",
-  tick: "m4 8.5 2.7 2.7L12 5.5",
-  up: "M8 13V3M4 7l4-4 4 4",
-  down: "M8 3v10M4 9l4 4 4-4",
-  filter: "M2.5 4h11M4.5 8h7M6.5 12h3",
-  copy: "M6 6h7v7H6zM3 10V3h7",
-};
 const DRAG_PIXELS = 5; // A shorter move counts as a click.
 const PATIENCE_MS = 4000;
 const NO_ANSWER = "Python has not answered. If a cell is running, wait for it. If the kernel was restarted, run this cell again.";
 const BACKGROUND_REQUESTS = ["sync", "pixel"]; // The user did not ask for these, so they show no busy bar.
 const KEYS = ["ArrowLeft", "ArrowRight", "Escape", "x"];
-
-/** Make an element of the class `ims-name`. Children that are false or empty are left out. */
-function h(tag, name, properties = {}, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  if (name) element.className = `ims-${name}`;
-  element.append(...children.flat().filter(Boolean));
-  return element;
-}
-
-function icon(name) {
-  const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
-  svg.setAttribute("viewBox", "0 0 16 16");
-  path.setAttribute("d", ICONS[name]);
-  svg.append(path);
-  return svg;
-}
-
-const button = (text, onclick, more = {}) => h("button", "button", { type: "button", onclick, ...more }, text);
-const iconButton = (name, title, onclick, more = {}) => button(icon(name), onclick, { title, ariaLabel: title, ...more });
-const faint = (text) => h("span", "faint", {}, text);
-const spacer = () => h("span", "spacer");
-const formatNumber = (value) => value.toLocaleString("en-US");
-const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-
-/** A drop-down of [text, value] pairs. */
-function menu(ariaLabel, choices, current, choose) {
-  const select = h("select", "", { ariaLabel }, choices.map(([text]) => h("option", "", {}, text)));
-  select.selectedIndex = Math.max(choices.findIndex(([, value]) => JSON.stringify(value) === JSON.stringify(current)), 0);
-  select.onchange = () => choose(choices[select.selectedIndex][1]);
-  return select;
-}
-
-const labelledMenu = (text, ...rest) => h("label", "labelled", {}, faint(text), menu(text, ...rest));
-
-function textBox(ariaLabel, properties, submit) {
-  const input = h("input", "", { ariaLabel, spellcheck: false, autocomplete: "off", ...properties });
-  // A handler that returns false cancels the key press, so this one must return nothing.
-  input.onkeydown = (event) => {
-    if (event.key === "Enter") submit(input.value);
-  };
-  return input;
-}
-
-function legend(entries) {
-  const swatch = (colour) => colour && h("i", "swatch", { style: `background:${colour}` });
-  return h("span", "legend", {}, entries.map(([text, colour]) => h("span", "", {}, swatch(colour), text)));
-}
-
-/** Put the outline of a box, [top, left, height, width] in image pixels, on a card's picture. */
-function drawBox(picture, box) {
-  const outline = picture.querySelector(".ims-box");
-  outline.hidden = !box;
-  if (!box) return;
-  const [top, left, height, width] = picture.card.window;
-  position(outline, [(box[0] - top) / height, (box[1] - left) / width, box[2] / height, box[3] / width]);
-}
-
-/** Place an element on a picture, at [top, left, height, width] as fractions of it. */
-function position(element, fractions) {
-  ["top", "left", "height", "width"].forEach((side, i) => (element.style[side] = `${100 * fractions[i]}%`));
-}
-
-/** One box of a box column, with its label. */
-function labelledOutline([top, left, height, width, label, colour]) {
-  const outline = h("div", "outline", { style: `--ims-colour:${colour}` }, label && h("span", "", {}, label));
-  const [y, x] = [Math.max(top, -0.01), Math.max(left, -0.01)]; // This keeps the label on the picture.
-  position(outline, [y, x, top + height - y, left + width - x]);
-  return outline;
-}
-
-/** The [y, x] of a pointer event in image pixels, with fractions. Outside the picture, it is the nearest point. */
-function pointAt(picture, event) {
-  const [top, left, height, width] = picture.card.window;
-  const bounds = picture.getBoundingClientRect();
-  return [
-    top + clamp((event.clientY - bounds.top) / bounds.height, 0, 1) * height,
-    left + clamp((event.clientX - bounds.left) / bounds.width, 0, 1) * width,
-  ];
-}
-
-/** The whole pixels between two pointer events, kept inside the image. Null if there are none. */
-function boxBetween(picture, start, end) {
-  const [from, to] = [pointAt(picture, start), pointAt(picture, end)];
-  const [ys, xs] = picture.card.size.map((side, i) => [
-    clamp(Math.floor(Math.min(from[i], to[i])), 0, side),
-    clamp(Math.ceil(Math.max(from[i], to[i])), 0, side),
-  ]);
-  const box = [ys[0], xs[0], ys[1] - ys[0], xs[1] - xs[0]];
-  return box[2] > 0 && box[3] > 0 ? box : null;
-}
 
 class Explorer {
   constructor(model) {

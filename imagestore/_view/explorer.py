@@ -54,7 +54,8 @@ class Explorer(anywidget.AnyWidget):
         explorer.selected = []                            # so that the next update leaves these alone
     """
 
-    _esm = (_HERE / "explorer.js").read_text("utf-8")
+    # The browser gets the module as one text, so its files cannot import each other.
+    _esm = "\n".join((_HERE / name).read_text("utf-8") for name in ("elements.js", "pictures.js", "explorer.js"))
     _css = (_HERE / "explorer.css").read_text("utf-8")
 
     # A trait is a descriptor on the class and a plain value on an instance, so these have no narrower type.

@@ -9,7 +9,7 @@ import numpy as np
 
 from imagestore._format.field import MAIN_FIELD
 from imagestore._index import arrow
-from imagestore._index.boxes import BOX_SIDES, box_members
+from imagestore._index.boxes import BOX_SIDES, LABEL, box_members
 from imagestore._read.selection import Selection
 from imagestore._view.legend import LegendEntry
 from imagestore._view.masks import DISTINCT_COLOURS
@@ -52,8 +52,8 @@ def make_outlines(
         left_out += len(visible[_MAX_OUTLINES:])
         visible = visible[:_MAX_OUTLINES]
         labels = [""] * len(visible)
-        if "label" in members:
-            labels = format_values(members["label"].take(arrow.from_numbers(numbers[visible])))
+        if LABEL in members:
+            labels = format_values(members[LABEL].take(arrow.from_numbers(numbers[visible])))
         shown.append(list(zip(fractions[visible].clip(-0.1, 1.1).tolist(), labels, strict=True)))
     colours = _choose_colours(label for boxes in shown for _, label in boxes)
     outlines = [[_outline(box, label, colours[label]) for box, label in boxes] for boxes in shown]

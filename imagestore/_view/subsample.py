@@ -6,6 +6,7 @@ from imagestore._base.arrays import Array, Ints
 from imagestore._read.crop import crop_positions
 from imagestore._read.region import Region
 from imagestore._read.selection import Selection
+from imagestore._view.style import channel_count
 
 _MAX_BLOCK_BYTES = 1 << 19  # Up to this size, reading one block is cheaper than reading some of its lines.
 _BYTES_PER_READ = 8 << 20
@@ -27,7 +28,7 @@ def read_grid(selection: Selection, position: int, ys: Ints, xs: Ints, channels:
     height, width = int(ys[-1]) - top + 1, int(xs[-1]) - left + 1
 
     def read_lines(region: Region) -> Array:
-        return crop_positions(selection, positions, region).reshape(-1, region.width, max(geometry.channels, default=1))
+        return crop_positions(selection, positions, region).reshape(-1, region.width, channel_count(selection))
 
     line_bytes = width * geometry.pixel_bytes
     # A file is decoded in blocks or whole, so reading only some of its lines would save nothing.
