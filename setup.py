@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 
 optional = os.environ.get("CIBUILDWHEEL") != "1"  # A wheel for others must have the kernel.
 stable_abi = not sysconfig.get_config_var("Py_GIL_DISABLED")  # Free-threaded Python has none.
-# A fused multiply-add would round differently from NumPy. MSVC makes none unless it is asked to.
+# A fused multiply-add would round differently from NumPy. For MSVC, _native/c/platform.h forbids them.
 flags = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off", "-fvisibility=hidden"]
 kernel = Extension(
     "imagestore._kernel",

@@ -35,5 +35,5 @@ with imagestore.ImageStore.open("jpegs.zarr") as store, Image.open(photo) as who
     assert np.array_equal(store.crop(0, np.s_[100:150, 20:70]), np.asarray(whole)[100:150, 20:70])
 
 packaged = {path.name for path in Path(imagestore.__file__).parent.rglob("*")}
-assert {"py.typed", "explorer.js", "explorer.css"} <= packaged
+assert {"py.typed", "elements.js", "pictures.js", "explorer.js", "explorer.css"} <= packaged
 print(f"The main job works with the {sys.argv[1]} gather.")
