@@ -30,14 +30,14 @@ from imagestore._migrate.commit.boxes import (
     write_boxes,
     write_splits,
 )
-from imagestore._migrate.commit.labels import images_of_sources
+from imagestore._migrate.commit.rows import RunImages
 from imagestore._migrate.commit.target import Target
 from imagestore._migrate.common.columns import is_text
 from imagestore._migrate.common.folder_rule import split_in
 from imagestore._migrate.common.inventory import list_names
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.report import Report
-from imagestore._migrate.common.types import IN_MEMORY, Array, DecodedBatch, Findings
+from imagestore._migrate.common.types import Array, DecodedBatch, Findings
 from imagestore._migrate.decode.jpeg_size import jpeg_origin_and_size
 from imagestore._migrate.decode.source import decode_sources
 from imagestore._migrate.find.source_table import SourceStatus
@@ -70,29 +70,18 @@ class Annotator:
         is_resumed = name in self._statuses and bool((entry := self._statuses[name].entry) and entry.images)
         return batches if is_resumed else self._sizes.watch(name, batches)
 
-    def finish(
-        self,
-        report: Report,
-        options: Options,
-        *,
-        label_files: Sequence[str],
-        sources: dict[str, str],
-        dry_run_columns: list[dict[str, pa.Array]],
-        images_before: int,
-    ) -> None:
-        """Write and report the boxes. `options` are the run's, and the others are as for `apply_labels`."""
+    def finish(self, run_images: RunImages, report: Report, options: Options, label_files: Sequence[str]) -> None:
+        """Write and report the boxes. `options` are the run's."""
         self._options = options
         self._unread.difference_update(map(absolute_path, label_files))
         store, findings = self._target.store, Findings()
-        first = images_before if IN_MEMORY in sources else 0
         if store is None or self._target.is_dry_run:
-            index = None if store is None else selection_of(store).snapshot.index
-            images = images_of_sources(index, sources, first, dry_run_columns)
+            images = run_images.table(None if store is None else selection_of(store).snapshot.index)
             joins = self._try_dry_run(images, report, findings)
         else:
-            with transaction_on(store) as transaction, _advise_rerun(is_resumable=IN_MEMORY not in sources):
-                images = images_of_sources(transaction.index, sources, first)
-                joins = self._write(transaction, images, sources, findings)
+            with transaction_on(store) as transaction, _advise_rerun(is_resumable=not run_images.is_from_memory):
+                images = run_images.table(transaction.index)
+                joins = self._write(transaction, images, run_images.sources, findings)
         report.columns += [BOX_COLUMN]
         for join in joins:
             report.add_findings(join.annotations.path, join.findings)

@@ -83,25 +83,24 @@ def migrate_and_report(
     # own lock.
     with _start_workers(workers, client) as running:
         target = Target(
-            root,
+            location,
             backend=backend,
             tile=tile,
             compression=compression,
             is_dry_run=dry_run,
+            is_resumable=walk is not None,
             extra_fields=list(field_values),
         )
         try:
             with target.resources:
                 annotator = Annotator(given, target, options) if given else None
                 if walk is None:
-                    report = migrate_objects(objects, target, options, label_tables, location, annotator)
+                    report = migrate_objects(objects, target, options, label_tables, annotator)
                 else:
                     checks: list[SourceCheck] = [] if given else [unasked]
                     if options.images != "*":  # This goes first, since its command takes the annotations too.
                         checks.insert(0, UnpairedMasks(walk, target, command, unasked))
-                    report = migrate_files(
-                        walk, paths or [], checks, target, options, label_tables, location, running, annotator
-                    )
+                    report = migrate_files(walk, paths or [], checks, target, options, label_tables, running, annotator)
                     report.skipped += pairing.unpaired_lines()
             if target.store is not None:
                 stored = selection_of(target.store).snapshot.index.schema.names[1:]

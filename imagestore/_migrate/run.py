@@ -11,12 +11,14 @@ from imagestore._base.progress import progress_bar
 from imagestore._base.text import format_count
 from imagestore._migrate.annotate import Annotator, advise_on_objects_columns
 from imagestore._migrate.commit.committer import Committer
+from imagestore._migrate.commit.entries import refresh_entry, source_entry, with_findings
 from imagestore._migrate.commit.folder_labels import folder_rule
 from imagestore._migrate.commit.labels import apply_labels
 from imagestore._migrate.commit.migrated import MigratedImages
 from imagestore._migrate.commit.palettes import Palettes
 from imagestore._migrate.commit.pixel_format import MixedModesError
 from imagestore._migrate.commit.resume import ChangedError, Resume
+from imagestore._migrate.commit.rows import RunImages
 from imagestore._migrate.commit.target import ConcurrentMigrationError, Target, migration_of, source_table_of
 from imagestore._migrate.common.errors import NoImagesError
 from imagestore._migrate.common.options import Options
@@ -25,9 +27,8 @@ from imagestore._migrate.common.types import IN_MEMORY, MEMORY_SOURCE, DecodedBa
 from imagestore._migrate.decode.source import decode_objects
 from imagestore._migrate.decode.survey import survey_sources
 from imagestore._migrate.decode.tasks import DecodeTask, FileTask, SmallFilesTask, decode_tasks
-from imagestore._migrate.find.companion_records import are_untouched, record_companions
 from imagestore._migrate.find.source_table import SourceEntry, SourceStatus
-from imagestore._migrate.find.sources import OnUnclaimed, Walk, escape_path
+from imagestore._migrate.find.sources import OnUnclaimed, Walk
 from imagestore._migrate.label.join import LabelTable
 from imagestore._migrate.parallel import decode_tasks_on_workers
 from imagestore._write.distributed.workers import Workers
@@ -59,14 +60,13 @@ def migrate_files(
     target: Target,
     options: Options,
     labels: Sequence[LabelTable],
-    location: str,
     workers: Workers | None,
     annotator: Annotator | None,
 ) -> Report:
     if workers and not target.is_dry_run:
         target.open_spool(workers)
     decode: _Decode = partial(decode_tasks_on_workers, workers, target) if workers else decode_tasks
-    new_run = partial(_Run, target, options, labels, location, annotator, is_resumable=True)
+    new_run = partial(_Run, target, options, labels, annotator)
     try:
         return new_run().migrate_files(walk, given, checks, decode)
     except ConcurrentMigrationError:  # This run holds the store's lock by now, so this cannot happen twice.
@@ -81,22 +81,14 @@ def migrate_objects(
     target: Target,
     options: Options,
     labels: Sequence[LabelTable],
-    location: str,
     annotator: Annotator | None,
 ) -> Report:
-    return _Run(target, options, labels, location, annotator, is_resumable=False).migrate_objects(objects)
+    return _Run(target, options, labels, annotator).migrate_objects(objects)
 
 
 class _Run:
     def __init__(
-        self,
-        target: Target,
-        options: Options,
-        labels: Sequence[LabelTable],
-        location: str,
-        annotator: Annotator | None,
-        *,
-        is_resumable: bool,
+        self, target: Target, options: Options, labels: Sequence[LabelTable], annotator: Annotator | None
     ) -> None:
         if earlier := migration_of(target.store).get("options"):
             options = options.inherit(Options.from_json(earlier))
@@ -106,12 +98,12 @@ class _Run:
         self._label_tables, self._annotator = list(labels), annotator
         self._options_json = options.to_json()
         self._report = Report(
-            store=location,
+            store=target.location,
             is_dry_run=target.is_dry_run,
             is_compressed=bool(options.compression) and not options.keeps_files,
             keeps_files=options.keeps_files,
         )
-        self._committer = Committer(target, options, self._report, is_resumable=is_resumable)
+        self._committer = Committer(target, options, self._report)
         self._source_table = source_table_of(target.store)
         self._migrated = None if target.store is None else MigratedImages(target.store, self._source_table)
         self._palettes = Palettes()
@@ -204,7 +196,7 @@ class _Run:
     def _try_add_small_files(self, task: SmallFilesTask, bar: "tqdm[Never]") -> bool:
         sources = [status.source for status in task.files]
         entries = [
-            self._entry(source, checksum=checksum, images=1, is_done=True)
+            source_entry(source, self._options_json, checksum=checksum, images=1, is_done=True)
             for source, checksum in zip(sources, task.decoded.checksums, strict=True)
         ]
         try:
@@ -233,13 +225,10 @@ class _Run:
             for name in findings.label_files if is_done else ():
                 if (os.path.dirname(source.path), name) not in self._used_label_files:
                     findings.leave_out(f"the labels in {name}, which no images were given (see --labels)")
-            return self._entry(source, checksum=findings.checksum, images=committed + added, is_done=is_done)._replace(
-                left_out=_join_lines(findings.left_out),
-                excepted=_join_lines(sorted(findings.excepted)) if is_done else None,
-                skipped=_join_lines(findings.skipped),
-                labels_from=_join_lines(findings.labels_from),
-                companions=findings.companions,
+            entry = source_entry(
+                source, self._options_json, checksum=findings.checksum, images=committed + added, is_done=is_done
             )
+            return with_findings(entry, findings)
 
         try:
             self._committer.add_source(source, batches, make_entry)
@@ -249,18 +238,6 @@ class _Run:
         self._report.sources += 1
         findings.notes += [f"its labels came from {name}" for name in findings.labels_from]
         self._report_findings(source, findings)
-
-    def _entry(self, source: Source, *, checksum: int, images: int, is_done: bool) -> SourceEntry:
-        return SourceEntry(
-            name=source.name,
-            path=escape_path(source.path),
-            size=source.size,
-            mtime_ns=source.mtime_ns,
-            checksum=checksum,
-            images=images,
-            is_done=is_done,
-            options=self._options_json,
-        )
 
     def _report_earlier(self, status: SourceStatus, entry: SourceEntry) -> None:
         """Report a source that an earlier run finished."""
@@ -276,14 +253,8 @@ class _Run:
             self._report.excepted.update(entry.excepted.splitlines())
         if (left_out := status.left_out()) or entry.skipped:
             self._report_findings(source, Findings(left_out=left_out, skipped=entry.skipped.splitlines()))
-        path = escape_path(source.path)
-        was_touched = path == entry.path and source.mtime_ns != entry.mtime_ns
-        was_moved = path != entry.path and not os.path.lexists(entry.path)
-        updated = entry._replace(path=path, mtime_ns=source.mtime_ns) if was_touched or was_moved else entry
-        if source.companions and updated.path == path and not are_untouched(source, entry.companions):
-            updated = updated._replace(companions=record_companions(source))
-        if updated != entry:  # The next run then need not read the files to recognise them.
-            self._committer.add_entry(updated)
+        if (refreshed := refresh_entry(entry, source)) != entry:
+            self._committer.add_entry(refreshed)
 
     def _mark_labels_used(self, source: Source, names: list[str]) -> None:
         self._used_label_files.update((os.path.dirname(source.path), name) for name in names)
@@ -325,24 +296,11 @@ class _Run:
         if not (self._images_before or self._options.resizes):
             report.bytes_as_files = self._committer.size.as_files or 0
         report.shape_and_dtype = self._committer.describe_images()
+        images = RunImages(self._source_paths, self._images_before, self._committer.dry_run_columns or [])
         if self._label_tables:
-            apply_labels(
-                self._label_tables,
-                self._target,
-                report,
-                sources=self._source_paths,
-                dry_run_columns=self._committer.dry_run_columns or [],
-                images_before=self._images_before,
-            )
+            apply_labels(self._label_tables, images, self._target, report)
         if self._annotator:
-            self._annotator.finish(
-                report,
-                self._options,
-                label_files=[labels.path for labels in self._label_tables],
-                sources=self._source_paths,
-                dry_run_columns=self._committer.dry_run_columns or [],
-                images_before=self._images_before,
-            )
+            self._annotator.finish(images, report, self._options, [labels.path for labels in self._label_tables])
         elif not self._images_before:
             advise_on_objects_columns(self._target, report)
         return report
@@ -351,11 +309,6 @@ class _Run:
 def _needs_decoding(status: SourceStatus, entry: SourceEntry) -> bool:
     """A finished source is decoded again only if it has changed and had given no images."""
     return not entry.is_done or (status.has_changed and not entry.images)
-
-
-def _join_lines(messages: list[str]) -> str:
-    """One line for each message."""
-    return escape_path("\n".join(" ".join(message.splitlines()) for message in messages))
 
 
 def _show_image_count(batches: Iterator[DecodedBatch], bar: "tqdm[Never]", report: Report) -> Iterator[DecodedBatch]:

@@ -58,6 +58,21 @@ def test_a_store_that_began_with_bytes_as_text_goes_on_so_and_says_it(migrate, t
     assert column(migrate(files), "z") == ["é", "è"]
 
 
+class Box:
+    def __init__(self, left):
+        self.left = left
+
+
+def test_a_set_of_words_has_one_order_in_every_process(migrate):
+    store = migrate([{"image": A[0], "tags": set("hgfedcba")}])
+    assert json.loads(column(store, "tags")[0]) == list("abcdefgh")
+
+
+def test_an_object_with_no_text_of_its_own_gives_its_attributes(migrate):
+    store = migrate([{"image": A[0], "box": Box(3), "boxes": [Box(4), Box(5)]}])
+    assert column(store, "box") + column(store, "boxes") == ['{"left": 3}', '[{"left": 4}, {"left": 5}]']
+
+
 def test_keys_may_be_bytes(migrate):
     images = dict(zip(DIGESTS[:3], A, strict=False))
     store = migrate(images, labels=dict(zip(DIGESTS[2::-1], "cba", strict=True)))

@@ -238,6 +238,42 @@ def test_verify_finds_each_kind_of_difference(batches, migrate, tmp_path):
     assert run("verify", tmp_path / "store.zarr", "--against", batches)[0] == 1
 
 
+@pytest.mark.parametrize("labels", [[3, 1], ["cat", "dog"], None])
+def test_verify_misses_labels_in_a_store_that_has_no_history_of_them(labels, migrate, tmp_path):
+    if labels:
+        dump(tmp_path / "in" / "batch.pkl", {"images": A[:2], "label": labels})
+    else:
+        for name, image in zip(["cat", "dog"], A, strict=False):
+            write(tmp_path / "in" / name / "1.png", encode(image))
+    store = migrate(tmp_path / "in")
+    store.drop(["label"])
+    store.copy(tmp_path / "copy.zarr").close()
+    code, output = run("verify", tmp_path / "copy.zarr", "--strict", "--against", tmp_path / "in")
+    assert code == 1 and ("differs in the column 'label'" if labels else "the label that the folders give") in output
+
+
+def test_verify_expands_a_tilde_that_the_shell_left(batches, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert run("migrate", "~/in", "~/in/store.zarr")[0] == 0
+    assert run("verify", "~/in/store.zarr", "--strict", "--against", "~/in")[0] == 0
+    (batches / "batch_2.pkl").unlink()
+    code, output = run("verify", "~/in/store.zarr", "--against", "~/in")
+    assert code == 1 and "are now missing" in output
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_errors": True}, {"skip_errors": True, "dry_run": True}])
+def test_a_failed_commit_stops_the_run_and_is_not_skipped(options, migrate, tmp_path, monkeypatch):
+    monkeypatch.setattr(committer, "_COMMIT_BATCHES", 2)
+    for number in range(6):
+        dump(tmp_path / "in" / f"{number}.pkl", [{"image": A[0], "v": np.zeros(3 if number else 1_000_001, "u1")}])
+    with pytest.raises(ImageStoreError, match=r"0\.pkl to 1\.pkl, where a source gives one image a label of over"):
+        migrate(tmp_path / "in", **options)
+    if "dry_run" not in options:
+        with ImageStore.open(tmp_path / "store.zarr") as store:
+            assert len(store) == 0
+
+
 def test_verify_takes_nan_as_equal(migrate, tmp_path):
     path = dump(tmp_path / "nan.pkl", np.full((2, 9, 8), np.nan, ">f4"))
     migrate(path)

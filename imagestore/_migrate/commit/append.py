@@ -1,12 +1,13 @@
 """Joins decoded batches into appends, and makes each append."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from imagestore._base.errors import BadTypeError, BadValueError
+from imagestore._base.errors import BadTypeError, BadValueError, SourceError
 from imagestore._format.field import MAIN_FIELD
 from imagestore._migrate.commit.columns import fit_columns
 from imagestore._migrate.commit.pixel_format import PixelFormat
@@ -39,6 +40,19 @@ def split_into_appends(batches: list[QueuedBatch]) -> Iterator[list[QueuedBatch]
         short = []
     if short:
         yield short
+
+
+def _describe_sources(queued: list[QueuedBatch]) -> str:
+    return " to ".join(dict.fromkeys((queued[0].source_names[0], queued[-1].source_names[-1])))
+
+
+@contextmanager
+def errors_stop_the_run(queued: list[QueuedBatch]) -> Iterator[None]:
+    """A failed append loses a whole commit, so its error must not pass for that of one file, which can be skipped."""
+    try:
+        yield
+    except SourceError as error:
+        raise BadValueError(f"Cannot migrate {_describe_sources(queued)}, where a source {error}") from error
 
 
 def index_columns(queued: list[QueuedBatch]) -> dict[str, pa.Array]:
@@ -101,7 +115,7 @@ def append_batches(
             ids = ids.cast(pa.string())
         transaction.append(images, ids, columns=assigned, fields=fields)
     except (BadValueError, BadTypeError, pa.ArrowException) as error:
-        names = " to ".join(dict.fromkeys((queued[0].source_names[0], queued[-1].source_names[-1])))
+        names = _describe_sources(queued)
         problem = error.problem if isinstance(error, BadValueError | BadTypeError) else str(error)
         raise BadValueError(
             f"--ids keys cannot use the keys of {names}: {problem.removesuffix('.')}. Migrate into a new "

@@ -15,7 +15,7 @@ from imagestore._index.boxes import box_members, box_type, is_box_type
 from imagestore._index.table import Index
 from imagestore._migrate.annotations.boxes import BoxColumn
 from imagestore._migrate.annotations.table import BOX_COLUMN
-from imagestore._migrate.commit.labels import positions_of
+from imagestore._migrate.commit.rows import positions_of
 from imagestore._migrate.commit.target import Target
 from imagestore._migrate.common import columns
 from imagestore._migrate.common.types import Array, Findings

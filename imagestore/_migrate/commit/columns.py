@@ -1,5 +1,7 @@
 """Fits new values to the store's columns, and remembers where that changed their form."""
 
+import re
+
 import pyarrow as pa
 
 from imagestore._index.boxes import is_box_type
@@ -12,6 +14,8 @@ _EXACT_BYTES = "exact_bytes"
 _UNWRAPPED = "unwrapped:"
 _BYTES_AS_TEXT = "bytes_as_text:"
 
+_OVERFLOW_SUFFIXES = re.compile("(_float|_int|_text|_bytes)*")
+
 BYTES_AS_TEXT_LOSS = "the exact bytes of the column {!r}, which the store has as text (a new store would keep them)"
 
 
@@ -22,12 +26,11 @@ def fit_columns(transaction: Transaction, values: dict[str, pa.Array]) -> tuple[
         migration[_EXACT_BYTES] = "yes"
     # Release 0.1 stored bytes as Latin-1 text, which cannot be turned back, so a store that it began goes on so.
     for name, column in values.items() if _EXACT_BYTES in migration else ():
-        schema = transaction.index.schema
-        if columns.is_binary(column.type) and name in schema.names and columns.is_text(schema.field(name).type):
+        if columns.is_binary(column.type) and columns.is_text(transaction.index.types.get(name, pa.null())):
             transaction.cast_column(name, pa.large_binary())
             notes.append(f"the column {name!r} now holds bytes, since some of its values are not UTF-8")
     schema = transaction.index.schema
-    assigned = columns.assign_columns(values, schema)
+    assigned = _assign_columns(values, schema)
     for (name, given), (stored_name, stored) in zip(values.items(), assigned.items(), strict=True):
         if stored_name != name and name in schema.names and is_box_type(schema.field(name).type):
             notes.append(f"its own column {name!r} was renamed {stored_name!r}, since the boxes take that name")
@@ -39,6 +42,48 @@ def fit_columns(transaction: Transaction, values: dict[str, pa.Array]) -> tuple[
         if columns.is_binary(given.type) and columns.is_text(stored.type):
             migration[_BYTES_AS_TEXT + name] = "yes"
     return assigned, notes
+
+
+def _assign_columns(values: dict[str, pa.Array], schema: pa.Schema) -> dict[str, pa.Array]:
+    """Cast each column to the type that the store has for it, and return the columns under their stored names.
+
+    A stored column keeps its first type. Values that cannot be cast to it go unchanged into an overflow column, whose
+    name ends in _float, _int, _text or _bytes. Vectors of one number become numbers, unless the store has lists or
+    text in that column.
+    """
+    result: dict[str, pa.Array] = {}
+    for name, column in values.items():
+        if columns.has_one_item(column.type) and _takes_numbers(schema, name):
+            column = columns.unwrap(column)
+        if pa.types.is_floating(column.type):
+            suffix, overflow_type = "_float", column.type
+        elif pa.types.is_integer(column.type):
+            suffix, overflow_type = "_int", column.type
+        elif columns.is_binary(column.type):
+            suffix, overflow_type = "_bytes", column.type
+        else:
+            suffix, overflow_type = "_text", pa.string()
+        other, wanted = name, column.type
+        while True:
+            if other in schema.names and not pa.types.is_null(schema.field(other).type):
+                converted = columns.try_cast(column, schema.field(other).type)
+            else:
+                converted = columns.try_cast(column, wanted)
+            if converted is not None and (other == name or other not in values):
+                break
+            other, wanted = other + suffix, overflow_type
+        result[other] = converted
+    return result
+
+
+def _takes_numbers(schema: pa.Schema, name: str) -> bool:
+    kind = schema.field(name).type if name in schema.names else pa.null()
+    return bool(pa.types.is_null(kind) or pa.types.is_primitive(kind))
+
+
+def overflow_columns(name: str, names: list[str]) -> list[str]:
+    """Those of `names` that may hold values of the column `name`: itself and its overflow columns."""
+    return [other for other in names if other.startswith(name) and _OVERFLOW_SUFFIXES.fullmatch(other, len(name))]
 
 
 def column_losses(store: ImageStore) -> list[str]:

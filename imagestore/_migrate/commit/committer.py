@@ -9,7 +9,13 @@ import pyarrow as pa
 
 from imagestore._base.errors import SourceError
 from imagestore._format.field import MAIN_FIELD
-from imagestore._migrate.commit.append import QueuedBatch, append_batches, index_columns, split_into_appends
+from imagestore._migrate.commit.append import (
+    QueuedBatch,
+    append_batches,
+    errors_stop_the_run,
+    index_columns,
+    split_into_appends,
+)
 from imagestore._migrate.commit.pixel_format import (
     RGB,
     PixelFormat,
@@ -53,9 +59,8 @@ def _mode_key(field: str) -> str:
 class Committer:
     """Commits on a background thread while decoding goes on. In a dry run it only fills in the report."""
 
-    def __init__(self, target: Target, options: Options, report: Report, *, is_resumable: bool) -> None:
+    def __init__(self, target: Target, options: Options, report: Report) -> None:
         self._target, self._options, self._report = target, options, report
-        self._is_resumable = is_resumable
         self._batches: list[QueuedBatch] = []
         self._entries: list[SourceEntry] = []
         self._bytes = self._source_bytes = 0
@@ -81,7 +86,7 @@ class Committer:
 
     def add_source(
         self, source: Source, batches: Iterable[DecodedBatch], make_entry: Callable[[int, bool], SourceEntry] | None
-    ) -> int:
+    ) -> None:
         """Add a source's batches. On an error, drop those that are not yet part of a commit group.
 
         `make_entry(images, is_done)` gives the source's row for the table of sources.
@@ -106,7 +111,6 @@ class Committer:
         if make_entry:
             self._source_bytes += source.size
             self.add_entry(make_entry(added, True))
-        return added
 
     def add_small_files(self, first: Source, batch: DecodedBatch, entries: list[SourceEntry]) -> None:
         """Add a batch that has one image from each of many sources."""
@@ -181,13 +185,13 @@ class Committer:
             self.size.add(batch, self._formats, self._tile)
         if self._target.is_dry_run:
             self._add_dry_run_columns(group)
-        elif self._is_resumable:
-            self._target.open_or_create(self._tile, self._formats, is_resumable=True)
+        elif self._target.is_resumable:
+            self._target.open_or_create(self._tile, self._formats)
             self._waiting_groups.append(group)
             if not self._can_buffer():
                 self._start_commit()
         else:
-            store = self._target.open_or_create(self._tile, self._formats, is_resumable=False)
+            store = self._target.open_or_create(self._tile, self._formats)
             # Objects go in one transaction. They cannot be resumed, so a second try would add duplicates.
             if not self._report.images:
                 self._target.resources.enter_context(transaction_on(store))
@@ -239,9 +243,10 @@ class Committer:
 
     def _write(self, transaction: Transaction, group: _CommitGroup) -> None:
         for batches in split_into_appends(group.batches):
-            notes = append_batches(
-                transaction, batches, self._formats, self._target.spool, keys_are_ids=self._options.ids == "keys"
-            )
+            with errors_stop_the_run(batches):
+                notes = append_batches(
+                    transaction, batches, self._formats, self._target.spool, keys_are_ids=self._options.ids == "keys"
+                )
             self._report.notes.add(batches[0].source_names[0], notes)
         if group.entries:
             transaction.record_sources(*as_columns(group.entries))
@@ -253,7 +258,8 @@ class Committer:
         """Add the group's columns and their size to the report, and write nothing."""
         report = self._report
         for batches in split_into_appends(group.batches):
-            values = index_columns(batches)
+            with errors_stop_the_run(batches):
+                values = index_columns(batches)
             report.columns += [name for name in values if name not in report.columns]
             report.column_bytes += sum(column.nbytes for column in values.values())
             if self.dry_run_columns is not None:

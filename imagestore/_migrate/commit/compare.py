@@ -1,10 +1,14 @@
-"""Compares the images that a source gives now with those in the store."""
+"""Compares the images and the values that a source gives now with those in the store."""
 
 import numpy as np
+import pyarrow as pa
 
 from imagestore._codecs.decoding import decode_file
 from imagestore._codecs.encoded import EncodedCodec
 from imagestore._format.compression import is_lossy
+from imagestore._index.table import Index
+from imagestore._migrate.commit.columns import overflow_columns
+from imagestore._migrate.common import columns
 from imagestore._migrate.common.limits import STREAMED_BYTES
 from imagestore._migrate.common.types import Array, DecodedBatch, KeptFile, Pixels
 from imagestore._store import ImageStore, selection_of
@@ -47,3 +51,39 @@ def _has_pixels(stored: Array, image: Pixels, compression: str | None) -> bool:
         file = EncodedCodec(compression=compression).encode_file(np.ascontiguousarray(image))
         image = decode_file(file, stored.shape[2:], stored.dtype)
     return stored.tobytes() == image.astype(stored.dtype, copy=False).tobytes()
+
+
+def homes_of(name: str) -> tuple[str, ...]:
+    """The columns that may hold a source's text, its own first. A class folder's name is in `label` or in `folder`."""
+    return {"label": ("label", "folder"), "folder": ("folder", "label")}.get(name, (name,))
+
+
+def differing_rows(index: Index, positions: Array, name: str, values: pa.Array) -> list[int]:
+    """The rows of `values` that the images at these positions do not have in the column `name`."""
+    names = [other for home in homes_of(name) for other in overflow_columns(home, index.names)]
+    candidates = [index.column(other, positions) for other in names]
+    plain = columns.unwrap(values)
+    plain = plain.cast(pa.large_string()) if columns.is_text(plain.type) else plain
+    if any(candidate.equals(plain) for candidate in candidates):
+        return []
+    own_count = len(overflow_columns(name, index.names))
+    rows = zip(values.to_pylist(), *(candidate.to_pylist() for candidate in candidates), strict=True)
+    return [
+        row
+        for row, (value, *stored) in enumerate(rows)
+        if not _matches_any(value, stored if isinstance(value, str) else stored[:own_count])
+    ]
+
+
+def _matches_any(value: object, stored: list[object]) -> bool:
+    """Whether one of `stored` is this value, in any form that `concat_columns` and `try_cast` may have given it."""
+    if columns.is_missing(value):
+        return all(other is None or columns.text_of(other) == "NaN" for other in stored)
+    if isinstance(value, list) and len(value) == 1 and _matches_any(value[0], stored):
+        return True
+    if isinstance(value, bytes) and any(isinstance(other, bytes) for other in stored):
+        return value in stored
+    texts = {columns.text_of(value)}
+    if isinstance(value, int | float) and value % 1 == 0:
+        texts |= {str(int(value)), f"{int(value)}.0"}
+    return any(other == value or (other is not None and columns.text_of(other) in texts) for other in stored)

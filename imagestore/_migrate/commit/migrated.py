@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from imagestore._index.table import NOT_FOUND, Index
 from imagestore._migrate.commit.columns import BYTES_AS_TEXT_LOSS
+from imagestore._migrate.commit.compare import differing_rows, homes_of
+from imagestore._migrate.commit.rows import column_or_nulls, positions_of
 from imagestore._migrate.common import columns
 from imagestore._migrate.common.folder_rule import is_from_folders, member_folders
 from imagestore._migrate.common.types import Array, DecodedBatch
@@ -30,6 +32,7 @@ class Difference(Enum):
     BYTES_AS_TEXT = BYTES_AS_TEXT_LOSS
     UNWRAPPED = "its lists of one item in the column {!r}, which the store has as that item"
     FOLDER_NOT_NAMED = "the {} that the folders give, since migrate was given a folder inside them"
+    FOLDER_NOT_STORED = "the {} that the folders give"
     UNEXPLAINED = "its values of {!r}"
 
 
@@ -58,7 +61,7 @@ class MigratedImages:
     def column_differences(self, status: SourceStatus, ids: Array, batch: DecodedBatch) -> dict[str, Difference]:
         """The batch's columns, `key` among them, whose values the store does not have for these ids, and why."""
         index = self._snapshot.index
-        positions = _find(index, ids)
+        positions = positions_of(index, ids)
         found = {}
         for name, column in {"key": batch.keys, **batch.columns}.items():
             values = columns.concat_columns([column])
@@ -69,13 +72,15 @@ class MigratedImages:
                     found[name] = Difference.REPLACED
                 elif _were_unwrapped(index, positions[rows], name, values.take(rows)):
                     found[name] = Difference.UNWRAPPED
-                elif name in _FOLDER_COLUMNS and _fits_path(status, index, positions[rows], name):
-                    # The migration was given a higher or a lower folder than this comparison.
-                    if _is_only_in_path(status, index, positions[rows], name):
-                        found[name] = Difference.FOLDER_NOT_NAMED
+                elif name in _FOLDER_COLUMNS and _fits_path(status, index, positions[rows], name, values.take(rows)):
+                    # The migration may have been given a higher or a lower folder than this comparison.
+                    if _lacks_values(index, positions[rows], name):
+                        found[name] = (
+                            Difference.FOLDER_NOT_NAMED if _has_new_folder(status) else Difference.FOLDER_NOT_STORED
+                        )
                 else:
                     found[name] = Difference.UNEXPLAINED
-            elif columns.is_binary(values.type) and columns.is_text(_type_of(index, name)):
+            elif columns.is_binary(values.type) and columns.is_text(index.types.get(name, pa.null())):
                 found[name] = Difference.BYTES_AS_TEXT
         return found
 
@@ -84,7 +89,7 @@ class MigratedImages:
         manifest = self._snapshot.manifest
         for generation in range(manifest.oldest_generation, manifest.generation):
             index = self._index_of(generation)
-            positions = _find(index, ids)
+            positions = positions_of(index, ids)
             rows = np.flatnonzero(positions != NOT_FOUND)
             if len(rows):
                 still_differing = rows[differing_rows(index, positions[rows], name, values.take(rows))]
@@ -114,26 +119,6 @@ def _open_index(snapshot: Snapshot, generation: int) -> Index:
     return Index.open(snapshot.folder, read_history(snapshot.folder, snapshot.manifest, generation).index)
 
 
-def differing_rows(index: Index, positions: Array, name: str, values: pa.Array) -> list[int]:
-    """The rows of `values` that the images at these positions do not have in the column `name`."""
-    # A class folder's name is in `folder` if something else took the name `label`.
-    homes = ("label", "folder") if name in ("label", "folder") else (name,)
-    names = [other for home in homes for other in columns.overflow_columns(home, index.schema.names)]
-    candidates = [index.column(other, positions) for other in names]
-    plain = columns.unwrap(values)
-    plain = plain.cast(pa.large_string()) if columns.is_text(plain.type) else plain
-    if any(candidate.equals(plain) for candidate in candidates):
-        return []
-    own = len(columns.overflow_columns(name, index.schema.names))
-    own_stored = slice(own) if name == homes[0] else slice(len(names) - own, None)
-    rows = zip(values.to_pylist(), *(candidate.to_pylist() for candidate in candidates), strict=True)
-    return [
-        row
-        for row, (value, *stored) in enumerate(rows)
-        if not columns.matches_any(value, stored if isinstance(value, str) else stored[own_stored])
-    ]
-
-
 def _were_unwrapped(index: Index, positions: Array, name: str, values: pa.Array) -> bool:
     """Whether the values are lists such as "[4]", and the store has their items, as release 0.1 left them."""
     if not columns.is_text(values.type) or not pc.all(pc.match_substring_regex(values, r"^\[[^,]+\]$")).as_py():
@@ -141,38 +126,34 @@ def _were_unwrapped(index: Index, positions: Array, name: str, values: pa.Array)
     return not differing_rows(index, positions, name, pc.utf8_slice_codeunits(values, 1, -1))
 
 
-def _find(index: Index, ids: Array) -> Array:
-    return index.find(pa.array(ids.tolist(), pa.large_string()) if index.has_string_ids else ids)
-
-
-def _type_of(index: Index, name: str) -> pa.DataType:
-    return index.schema.field(name).type if name in index.schema.names else pa.null()
+def _has_new_folder(status: SourceStatus) -> bool:
+    """Whether the source now has more folders above it than the store's name for it has."""
+    assert status.entry is not None
+    return len(status.source.folders) > status.entry.name.count("/")
 
 
 def _is_in_place(status: SourceStatus) -> bool:
     """Whether the file is in the folders that it was migrated from, though the whole tree may have been moved."""
     assert status.entry is not None
     path, name = escape_path(status.source.path), status.entry.name
-    has_no_new_folder = len(status.source.folders) <= name.count("/")
-    return path == status.entry.path or (has_no_new_folder and path.replace(os.sep, "/").endswith(f"/{name}"))
+    return path == status.entry.path or (not _has_new_folder(status) and path.replace(os.sep, "/").endswith(f"/{name}"))
 
 
-def _fits_path(status: SourceStatus, index: Index, positions: Array, name: str) -> bool:
-    """Whether the file has not moved, and the store's values are missing or are names of folders above the images."""
+def _fits_path(status: SourceStatus, index: Index, positions: Array, name: str, values: pa.Array) -> bool:
+    """Whether the file has not moved, and its values and the store's are missing or name folders above the images."""
     assert status.entry is not None
     if status.entry.labels_from or not _is_in_place(status):
         return False
-    if name not in index.schema.names:
-        return True
     above = tuple(escape_path(status.source.path).split(os.sep)[:-1])
+    keys, stored = (column_or_nulls(index, each, positions).to_pylist() for each in ("key", name))
     return all(
         value is None or (isinstance(value, str) and is_from_folders(value, above + member_folders(str(key))))
-        for value, key in zip(*(index.column(each, positions).to_pylist() for each in (name, "key")), strict=True)
+        for key, *pair in zip(keys, stored, values.to_pylist(), strict=True)
+        for value in pair
     )
 
 
-def _is_only_in_path(status: SourceStatus, index: Index, positions: Array, name: str) -> bool:
-    """Whether the store has no value in this column, and its name for the source has fewer folders than it has now."""
-    assert status.entry is not None
-    has_none = name not in index.schema.names or index.column(name, positions).null_count == len(positions)
-    return has_none and len(status.source.folders) > status.entry.name.count("/")
+def _lacks_values(index: Index, positions: Array, name: str) -> bool:
+    """Whether any of these images has no value for the column `name`."""
+    is_missing = [np.asarray(column_or_nulls(index, home, positions).is_null()) for home in homes_of(name)]
+    return bool(np.logical_and.reduce(is_missing).any())

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -18,6 +17,7 @@ from imagestore._migrate.commit.pixel_format import PixelFormat
 from imagestore._migrate.common.options import format_option, parse_height_and_width
 from imagestore._migrate.find.source_table import SourceTable
 from imagestore._storage.local import LocalFolder
+from imagestore._storage.paths import local_path
 from imagestore._store import ImageStore, selection_of
 from imagestore._write.cleanup import is_unused
 from imagestore._write.distributed.spool import Spool
@@ -51,23 +51,22 @@ def compressions_of(store: ImageStore) -> dict[str, str | None]:
     return {name: field.compression for name, field in selection_of(store).snapshot.manifest.fields.items()}
 
 
-def labels_key(checksum: int) -> str:
-    """The manifest key under which a store records a --labels file, so that it is not mistaken for a source."""
-    return f"labels:{checksum:x}"
-
-
 class Target:
+    """`location` is the path as the user gave it. A run is resumable if its sources are files."""
+
     def __init__(
         self,
-        path: Path,
+        location: str,
         *,
         backend: str | None,
         tile: object,
         compression: Any,
         is_dry_run: bool,
-        extra_fields: Sequence[str] = (),
+        is_resumable: bool,
+        extra_fields: Sequence[str],
     ) -> None:
-        self.path, self.is_dry_run, self.extra_fields = path, is_dry_run, list(extra_fields)
+        self.location, self.path = location, local_path(location)
+        self.is_dry_run, self.is_resumable, self.extra_fields = is_dry_run, is_resumable, list(extra_fields)
         self.store: ImageStore | None = None
         self.spool: Spool | None = None
         self.columns: dict[str, pa.DataType] = {}  # A new store is created with these.
@@ -77,10 +76,13 @@ class Target:
             "compression": compression,
         }
         self.resources = contextlib.ExitStack()  # These are released when the run ends.
+        path = self.path
         if (path / MANIFEST).is_file():
             self._lock_and_check(ImageStore.open(path, "r" if is_dry_run else "a"))
         else:
+            # This checks the options before anything is decoded.
             new_entry(MAIN_FIELD, Field(tile=self._requested["tile"], compression=compression), self._backend)
+            # Another migration may have created the store by now, so the manifest is looked for again.
             if path.exists() and not (path.is_dir() and is_unused(path)) and not (path / MANIFEST).is_file():
                 LocalFolder(path).refuse_lost_manifest(PathExistsError)
                 raise PathExistsError(
@@ -97,10 +99,6 @@ class Target:
         return {} if self.store is None else selection_of(self.store).snapshot.manifest.fields
 
     @property
-    def field(self) -> FieldEntry | None:
-        return self.fields.get(MAIN_FIELD)
-
-    @property
     def compressions(self) -> dict[str, str | None]:
         """Each field's compression, or the one that it is to get. An extra field is never given a lossy one."""
         if self.store is None:
@@ -110,8 +108,8 @@ class Target:
         return compressions_of(self.store)
 
     def tile_for(self, mean_pixels: float) -> tuple[int, int] | None:
-        if self.field:
-            return self.field.tile
+        if self.store is not None:
+            return self.fields[MAIN_FIELD].tile
         if holds_files(self._requested["compression"]):
             return None
         is_large = mean_pixels >= _MIN_TILED_PIXELS and self._backend == "zarr"
@@ -123,26 +121,19 @@ class Target:
             self.resources.callback(fileio.remove_folder, self.path)
         self.spool = self.resources.enter_context(contextlib.closing(Spool(self.path, workers)))
 
-    def open_or_create(
-        self, tile: tuple[int, int] | None, formats: Mapping[str, PixelFormat], *, is_resumable: bool
-    ) -> ImageStore:
+    def open_or_create(self, tile: tuple[int, int] | None, formats: Mapping[str, PixelFormat]) -> ImageStore:
         """The store, which is created now if it does not exist. `formats` are those of the first images."""
         if self.store is None:
             options: dict[str, Any] = self._requested | {"tile": tile}
             fields = {name: self._new_field(name, tile, formats[name]) for name in self.extra_fields}
             try:
-                store = ImageStore.create(
-                    self.path,
-                    fields=fields,
-                    columns=self.columns or None,
-                    **options,
-                )
+                store = ImageStore.create(self.path, fields=fields, columns=self.columns or None, **options)
             except PathExistsError:
                 if not (self.path / MANIFEST).is_file():
                     raise
                 store = ImageStore.open(self.path, "a")
             self._lock_and_check(store)
-            if is_resumable and len(store):
+            if self.is_resumable and len(store):
                 raise ConcurrentMigrationError
         assert self.store is not None
         return self.store

@@ -6,7 +6,6 @@ whether a list of one item is that item, is decided for a column and never for o
 
 import json
 import math
-import re
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -21,7 +20,6 @@ from imagestore._migrate.common.types import Array, Column, LazyArray
 
 _SCALAR_TYPES = frozenset({int, float, str, bool, type(None)})
 _RESERVED_NAMES = frozenset({"id", "source", "key", ""})
-_OVERFLOW_SUFFIXES = re.compile("(_float|_int|_text|_bytes)*")
 _MAX_ITEMS_PER_VALUE = 1_000_000  # This limits one value, since a few shared lists can expand to any size.
 
 
@@ -72,12 +70,12 @@ def _has_axes(value: object) -> bool:
 
 def unwrap(values: pa.Array) -> pa.Array:
     """Vectors of one number as those numbers. Any other column is returned as it is."""
-    if not _has_one_item(values.type):
+    if not has_one_item(values.type):
         return values
     return _as_arrow(pc.list_element(values, 0))
 
 
-def _has_one_item(kind: pa.DataType) -> bool:
+def has_one_item(kind: pa.DataType) -> bool:
     return bool(pa.types.is_fixed_size_list(kind) and kind.list_size == 1)
 
 
@@ -172,12 +170,21 @@ def _to_json_value(value: Any, budget: list[int], depth: int = 0) -> object:
     if isinstance(value, dict):
         return {text_of(key): _to_json_value(item, budget, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_to_json_value(item, budget, depth + 1) for item in value]
+        items = [_to_json_value(item, budget, depth + 1) for item in value]
+        # The order of a set differs from one process to the next, unless it holds only numbers.
+        is_unordered = isinstance(value, set | frozenset) and not all(isinstance(item, int | float) for item in items)
+        return sorted(items, key=repr) if is_unordered else items
     if isinstance(value, bytes):
         return value.decode("utf-8", "backslashreplace")
     if isinstance(value, str):
         return text_of(value)
-    return value if type(value) in _SCALAR_TYPES else str(value)
+    if type(value) in _SCALAR_TYPES:
+        return value
+    text = str(value)
+    # Python's default text for an object gives only its address, so its attributes are taken instead.
+    if text == object.__repr__(value) and (state := value.__getstate__()):
+        return _to_json_value(state, budget, depth + 1)
+    return text
 
 
 def concat_columns(parts: Sequence[Column]) -> pa.Array:
@@ -206,7 +213,8 @@ def _as_arrow(values: Column) -> pa.Array:
     if is_text(values.type):
         return values.cast(pa.string())
     if pa.types.is_integer(values.type):
-        return try_cast(values, pa.int64()) or values
+        wide = try_cast(values, pa.int64())
+        return values if wide is None else wide
     return values
 
 
@@ -270,59 +278,3 @@ def try_cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
         return cast if cast.cast(values.type).equals(values) else None
     except pa.ArrowException:
         return None
-
-
-def assign_columns(values: dict[str, pa.Array], schema: pa.Schema) -> dict[str, pa.Array]:
-    """Cast each column to the type that the store has for it, and return the columns under their stored names.
-
-    A stored column keeps its first type. Values that cannot be cast to it go unchanged into an overflow column, whose
-    name ends in _float, _int, _text or _bytes. Vectors of one number become numbers, unless the store has lists or
-    text in that column.
-    """
-    result: dict[str, pa.Array] = {}
-    for name, column in values.items():
-        if _has_one_item(column.type) and _takes_numbers(schema, name):
-            column = unwrap(column)
-        if pa.types.is_floating(column.type):
-            suffix, overflow_type = "_float", column.type
-        elif pa.types.is_integer(column.type):
-            suffix, overflow_type = "_int", column.type
-        elif is_binary(column.type):
-            suffix, overflow_type = "_bytes", column.type
-        else:
-            suffix, overflow_type = "_text", pa.string()
-        other, wanted = name, column.type
-        while True:
-            if other in schema.names and not pa.types.is_null(schema.field(other).type):
-                converted = try_cast(column, schema.field(other).type)
-            else:
-                converted = try_cast(column, wanted)
-            if converted is not None and (other == name or other not in values):
-                break
-            other, wanted = other + suffix, overflow_type
-        result[other] = converted
-    return result
-
-
-def _takes_numbers(schema: pa.Schema, name: str) -> bool:
-    kind = schema.field(name).type if name in schema.names else pa.null()
-    return bool(pa.types.is_null(kind) or pa.types.is_primitive(kind))
-
-
-def overflow_columns(name: str, names: list[str]) -> list[str]:
-    """Those of `names` that may hold values of the column `name`: itself and its overflow columns."""
-    return [other for other in names if other.startswith(name) and _OVERFLOW_SUFFIXES.fullmatch(other, len(name))]
-
-
-def matches_any(value: object, stored: list[object]) -> bool:
-    """Whether one of `stored` is this value, in any form that `concat_columns` and `try_cast` may have given it."""
-    if is_missing(value):
-        return all(other is None or text_of(other) == "NaN" for other in stored)
-    if isinstance(value, list) and len(value) == 1 and matches_any(value[0], stored):
-        return True
-    if isinstance(value, bytes) and any(isinstance(other, bytes) for other in stored):
-        return value in stored
-    texts = {text_of(value)}
-    if isinstance(value, int | float) and value % 1 == 0:
-        texts |= {str(int(value)), f"{int(value)}.0"}
-    return any(other == value or (other is not None and text_of(other) in texts) for other in stored)

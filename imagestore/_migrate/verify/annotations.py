@@ -13,7 +13,7 @@ from imagestore._migrate.annotations.apply import boxes_of_images
 from imagestore._migrate.annotations.read import GivenAnnotations, read_annotations
 from imagestore._migrate.annotations.sizes import SizeLog
 from imagestore._migrate.commit.boxes import annotation_records, are_different, stored_boxes
-from imagestore._migrate.commit.labels import images_of_sources
+from imagestore._migrate.commit.rows import images_of_sources
 from imagestore._migrate.commit.target import migration_of, source_table_of
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import DecodedBatch, Findings, Source

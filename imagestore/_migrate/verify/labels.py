@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from imagestore._base.errors import SourceError
-from imagestore._migrate.commit.labels import compare_labels, label_file_names, label_records, record_for
-from imagestore._migrate.commit.target import labels_key, migration_of, source_table_of
+from imagestore._migrate.commit.label_records import label_file_names, label_records, labels_key, record_for
+from imagestore._migrate.commit.labels import compare_labels
+from imagestore._migrate.commit.target import migration_of, source_table_of
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Findings, Source
 from imagestore._migrate.decode.label_files import read_label_file

@@ -48,7 +48,8 @@ class Comparison:
     label_files: list[str] = field(default_factory=list)  # These were compared.
     other_label_files: list[str] = field(default_factory=list)  # These are gone, or are for other sources.
     has_unlisted_fields: bool = False  # Some companions lie outside the sources, so their folders were not listed.
-    only_in_folders: set[str] = field(default_factory=set)  # The folders give these columns, and the store does not.
+    # The folders give these columns, and the store lacks them for this reason.
+    only_in_folders: dict[str, Difference] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -111,7 +112,7 @@ def compare(
     given = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     result = Comparison()
     with ImageStore.open(store_path, follow_links=follow_links) as store, progress_bar("Comparing") as bar:
-        location = os.fspath(store_path)
+        location = os.path.expanduser(store_path)
         annotations = AnnotationCheck(store, location, find_sources(given, store=location)())
         walk = find_sources(given, store=location, exclude=annotations.files)
         source_table = source_table_of(store)
@@ -156,10 +157,10 @@ def compare(
             except (SourceError, MissingExtraError) as error:
                 is_done = status.entry is not None and status.entry.is_done
                 (result.mismatching if is_done else result.never_migrated).append(str(error))
-        for name in sorted(result.only_in_folders):
+        for name, why in sorted(result.only_in_folders.items()):
             values = set(map(rule.split if name == "split" else rule.label, survey.tree))
             if len(values - {None}) > 1:  # One folder above all the images says nothing about any of them.
-                result.left_out.add("folders", [Difference.FOLDER_NOT_NAMED.value.format(name)])
+                result.left_out.add("folders", [why.value.format(name)])
         doubtful.report(result.add_findings)
         result.has_unlisted_fields = pairs.has_unseen_companions
         result.never_migrated = pairs.explain(result.never_migrated)
@@ -195,8 +196,8 @@ def _compare_source(status: SourceStatus, decoded: DecodedSource, migrated: Migr
         differing += differing_ids(migrated.store, batch_ids, batch)
         if len(batch_ids) == len(batch):
             for name, why in migrated.column_differences(status, batch_ids, batch).items():
-                if why is Difference.FOLDER_NOT_NAMED:
-                    result.only_in_folders.add(name)
+                if why in (Difference.FOLDER_NOT_NAMED, Difference.FOLDER_NOT_STORED):
+                    result.only_in_folders.setdefault(name, why)
                 else:
                     differences[name, why] = None
         count += len(batch)
@@ -226,7 +227,8 @@ def _compare_source(status: SourceStatus, decoded: DecodedSource, migrated: Migr
 
 def _report_unmatched(source_table: SourceTable, given: Sequence[str | os.PathLike[str]], result: Comparison) -> None:
     """Sort the store's sources that were not compared into those that are missing and those not asked about."""
-    folders = tuple(escape_path(os.path.join(os.path.realpath(path), "")) for path in given if os.path.isdir(path))
+    paths = (os.path.realpath(os.path.expanduser(path)) for path in given)
+    folders = tuple(escape_path(os.path.join(path, "")) for path in paths if os.path.isdir(path))
     for entry in source_table.unmatched_entries():
         if entry.path.startswith(folders):
             result.missing.append(entry.path)
