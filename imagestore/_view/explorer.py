@@ -119,7 +119,8 @@ class Explorer(anywidget.AnyWidget):
     def _change(self, enlarge: int | None = None, **changes: Any) -> None:
         """Draw the page with these settings changed, and the image at ordinal `enlarge`. A failure changes nothing."""
         whole, positions = self._get_selection(), self._shown_positions
-        old, new = self._settings, replace(self._settings, **changes)
+        old = self._settings.limited_to(whole)
+        new = replace(old, **changes)
         store_changed = whole.snapshot.ref != self._snapshot_ref
         if store_changed or (new.filters, new.sort, new.descending) != (old.filters, old.sort, old.descending):
             positions = query.filter_and_sort(whole, new.filters, new.sort, new.descending)

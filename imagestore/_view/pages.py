@@ -4,7 +4,7 @@ Ids are sent as strings, because JavaScript's numbers would round those beyond 2
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -49,6 +49,24 @@ class Settings:
     descending: bool = False
     region: AnyRegion | None = None
     crop: bool = False
+
+    def limited_to(self, selection: Selection) -> "Settings":
+        """These settings without any choice of a column or a field that has since been renamed or dropped."""
+        columns, fields, style = selection.index.schema.names, selection.snapshot.manifest.fields, self.style
+        style = replace(
+            style,
+            captions=tuple(name for name in style.captions if name in columns),
+            mask=style.mask if style.mask in fields else None,
+            boxes=style.boxes if style.boxes in columns else None,
+        )
+        return replace(
+            self,
+            style=style,
+            field=self.field if self.field in fields else selection.field,
+            filters=tuple(filter_ for filter_ in self.filters if filter_.column in columns),
+            sort=self.sort if self.sort in columns else None,
+            descending=self.descending and self.sort in columns,
+        )
 
 
 def render_page(whole: Selection, shown: Selection, settings: Settings) -> JsonObject:

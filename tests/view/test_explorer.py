@@ -278,3 +278,18 @@ def test_a_dozen_labels_on_one_page_all_have_different_colours(new_store):
     store.append(random_images(2), columns={"objects": objects})
     common, _ = store.explore(boxes="objects")._page["cards"]
     assert len({colour for *_, colour in common["outlines"]}) == 12
+
+
+@pytest.mark.parametrize("layer", [("image", "mask"), ("mask", None)])
+def test_choices_of_what_was_renamed_or_dropped_are_forgotten(store, layer):
+    explorer = store.explore(caption=["label", "small"])
+    ask(explorer, "layer", *layer)
+    ask(explorer, "sort", "score", True)
+    ask(explorer, "filter", [["label", "=", "cat"], ["small", ">", "2"]])
+    explorer.selected = [5]
+    store.rename({"label": "name"})
+    store.drop(["score", "mask"])
+    assert "error" not in ask(explorer, "sync")
+    page = explorer._page
+    assert (page["captions"], page["filters"], page["sort"]) == (["small"], [["small", ">", "2"]], None)
+    assert (page["field"], page["mask"], ids_on(explorer), explorer.selected) == ("image", None, [3, 4, 5], [5])
