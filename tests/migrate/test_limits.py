@@ -102,3 +102,11 @@ def test_long_stacks_and_many_blank_masks_pass(migrate, tmp_path):
     assert len(migrate(tmp_path / "stack.tif")) == 200
     blank = encode(np.zeros((256, 256), bool))
     assert len(migrate(write(tmp_path / "a.zip", zip_({f"{n}.png": blank for n in range(200)})), "blank")) == 200
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_the_limit_holds_for_a_file_of_labels_that_is_found_by_name(trust, migrate, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "_MIN_EXPANDED_BYTES", 1000)
+    write(tmp_path / "y", bz2.compress(pickle.dumps(["a" * 100_000, "b"])))
+    store = migrate(write(tmp_path / "X", pickle.dumps(np.zeros((2, 5, 5, 3), "u1"))), trust=trust)
+    assert ("label" in store.index.column_names) == trust

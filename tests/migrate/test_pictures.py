@@ -240,3 +240,27 @@ def test_a_mode_that_drops_colour_or_alpha_spoils_the_verdict(tmp_path, before, 
     code, output = run("migrate", path, tmp_path / "out", "--strict", "--mode", after)
     drops = any(part in before and part not in after for part in ("RGB", "A"))
     assert (code, f"--mode {after} drops" in output) == (int(drops), drops)
+
+
+WHITE_IS_ZERO = {
+    "a bool array": (tiff(GREY > 99), (GREY <= 99).astype("u1"), "were inverted"),
+    "with alpha": (
+        tiff(RGB[..., :2], photometric="miniswhite", planarconfig="contig", extrasamples=["unassalpha"]),
+        np.dstack([255 - GREY, RGB[..., 1]]),
+        "were inverted",
+    ),
+    "16 bits": (tiff(WIDE[()], photometric="miniswhite"), WIDE[()], "low values as white"),
+}
+
+
+@pytest.mark.parametrize("name", WHITE_IS_ZERO)
+def test_a_tiff_whose_zero_is_white_is_named(name, migrate, tmp_path, caplog):
+    data, image, message = WHITE_IS_ZERO[name]
+    assert_holds(migrate(write(tmp_path / "f", data)), [image])
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize(("mode", "is_assumed"), [(None, True), ("RGBA", False)])
+def test_resizing_says_that_it_takes_an_arrays_fourth_channel_for_alpha(mode, is_assumed, migrate, caplog):
+    migrate(pixels(2, 10, 12, 4), resize=5, mode=mode)
+    assert ("taken for alpha" in caplog.text) == is_assumed

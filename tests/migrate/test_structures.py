@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from imagestore import ImageStoreError
-from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels
+from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels, write
 
 GREY = A[..., 0]
 PLANAR = A.transpose(0, 3, 1, 2)
@@ -205,3 +205,59 @@ def test_values_that_nest_without_end_are_refused(migrate):
     for value in (loop, {"x": loop}, wide, {"image": A[0], "note": wide}):
         with pytest.raises(ImageStoreError, match=r"nests|no images|parts"):
             migrate(iter([value]))
+
+
+@pytest.mark.parametrize("ids", [list, np.array])
+@pytest.mark.parametrize("order", [1, -1], ids=["ids first", "ids last"])
+def test_a_dict_of_labels_is_matched_by_the_ids_beside_it(ids, order, migrate):
+    entries = [("id", ids([5, 4, 3, 2, 1, 0])), ("images", A), ("labels", dict(enumerate(Y)))]
+    assert column(migrate(dict(entries[::order])), "labels") == Y[::-1]
+
+
+def test_keys_that_read_alike_never_replace_one_another(migrate, caplog):
+    with pytest.raises(ImageStoreError, match="differ only in their type"):
+        migrate({1: A[:2], "1": A[2:]})
+    migrate({"x": A, "notes": {1: "a", "1": "b"}})
+    assert "'notes', a dict with the keys 1, '1'" in caplog.text
+
+
+def test_vectors_of_labels_by_file_name_are_not_taken_for_columns(migrate, tmp_path):
+    dump(tmp_path / "in" / "X.pkl", {"a.jpg": A[0], "b.jpg": A[1]})
+    dump(tmp_path / "in" / "y.pkl", {"b.jpg": [3, 4], "a.jpg": [1, 2]})
+    assert column(migrate(tmp_path / "in"), "label") == [[1, 2], [3, 4]]
+
+
+def test_paths_are_kept_when_the_first_image_is_missing(migrate):
+    images = [None, *({"bytes": encode(image), "path": "a.png"} for image in A[1:])]
+    assert column(migrate({"image": images, "label": Y}, skip_errors=True), "image_path") == ["a.png"] * 5
+
+
+@pytest.mark.parametrize("form", ["stack", "list", "small files"])
+@pytest.mark.parametrize(("images", "is_scrambled"), [(PLANAR, True), (A.reshape(6, 120, 3), False)])
+def test_a_shape_that_scrambles_the_axes_is_warned_of(form, images, is_scrambled, migrate, tmp_path, caplog):
+    for number, value in enumerate({"stack": [images], "list": [list(images)], "small files": [*images] * 2}[form]):
+        dump(tmp_path / "in" / f"{number}.pkl", value)
+    migrate(tmp_path / "in", shape="10x12x3")
+    assert ("if they look scrambled" in caplog.text) == is_scrambled
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "names"),
+    [
+        ("data_batch_1", {"data": A[:2], "labels": [1, 0]}, ["b", "a"]),
+        ("data_batch_1", {"data": pixels(2, 192), "labels": [1, 2], "batch_label": ""}, None),
+        ("data_batch_1", {"data": A[:2], "y": [1, 0]}, None),
+        ("images.pkl", A[:2], None),
+    ],
+)
+def test_the_class_names_in_a_meta_file_are_stored_or_reported(name, batch, names, migrate, tmp_path, caplog):
+    dump(tmp_path / "in" / name, batch)
+    dump(tmp_path / "in" / "batches.meta", {"label_names": ["a", "b"]})
+    assert migrate(tmp_path / "in").index.to_pydict().get("label_name") == names
+    assert ("NOT everything was taken" in caplog.text) == (names is None)
+
+
+def test_another_file_named_meta_does_not_stop_a_batch(migrate, tmp_path):
+    dump(tmp_path / "in" / "train", {"data": pixels(2, 192), "fine_labels": [1, 0]})
+    write(tmp_path / "in" / "meta", b"Taken in May.\n")
+    assert len(migrate(tmp_path / "in", skip_errors=True)) == 2

@@ -15,18 +15,20 @@ from imagestore._migrate.common.limits import expanded_limit
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.text import ENCODING_ADVICE, decode_text
 from imagestore._migrate.common.types import Column
+from imagestore._migrate.common.vocabulary import IMAGE_SUFFIXES
 from imagestore._migrate.decode.containers import compressed
 from imagestore._migrate.decode.containers.document import ImageStream, StreamContext
 from imagestore._migrate.decode.containers.formats import read_documents
 from imagestore._migrate.decode.containers.unsupported import is_text_file
 from imagestore._migrate.decode.structures.normalise import normalise
-from imagestore._migrate.decode.structures.values import ARRAYS, describe_value
+from imagestore._migrate.decode.structures.values import ARRAYS, describe_value, with_text_keys
 from imagestore._migrate.find.fingerprint import checksum_of_bytes
 from imagestore._migrate.find.names import natural_key
 from imagestore._migrate.label.join import LabelTable
 from imagestore._migrate.label.name_variants import SUFFIX
 from imagestore._migrate.label.spreadsheet import read_rows
 
+_MAX_COLUMNS = 256  # A dict with more keys than this has one for each image.
 _JSON_START = re.compile(r'\s*(\{\s*"|\[)|(.*\n){1,3}\{"')
 _TABLE_NAME = re.compile(r"\.([ct]sv|jsonl?)(\.\w+)?$", re.IGNORECASE)
 _CONTROL_BYTES = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
@@ -148,8 +150,9 @@ def _flatten(value: Any) -> Any:
 def _as_columns(value: Any) -> dict[str, Column]:
     value = _flatten(value)
     if isinstance(value, dict):
-        items = {columns.text_of(key): _flatten(normalise(item)) for key, item in value.items()}
-        if all(map(_is_column, items.values())) and len(items) <= 256:
+        items = {name: _flatten(normalise(item)) for name, item in with_text_keys(value).items()}
+        names_images = len(items) > _MAX_COLUMNS or any(name.lower().endswith(IMAGE_SUFFIXES) for name in items)
+        if not names_images and all(map(_is_column, items.values())):
             return items
         return {"key": list(value), "label": list(items.values())}
     if not _is_column(value):
@@ -157,7 +160,7 @@ def _as_columns(value: Any) -> dict[str, Column]:
     if isinstance(value, list | tuple) and value:
         if all(isinstance(row, dict) for row in value):
             names = dict.fromkeys(name for row in value for name in row)
-            return {columns.text_of(name): [row.get(name) for row in value] for name in names}
+            return with_text_keys({name: [row.get(name) for row in value] for name in names})
         is_pairs = all(isinstance(row, tuple) and len(row) == 2 and isinstance(row[0], str) for row in value)
         if is_pairs and len(by_name := dict(value)) == len(value):
             return {"key": list(by_name), "label": list(by_name.values())}

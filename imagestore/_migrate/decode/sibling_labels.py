@@ -1,6 +1,5 @@
-"""Labels that lie in a file beside the images: y.pickle by X.pickle, MNIST's IDX pairs, CIFAR's meta."""
+"""Labels that lie in a file beside the images: y.pickle by X.pickle, or MNIST's IDX pairs."""
 
-import io
 import posixpath
 
 import numpy as np
@@ -9,11 +8,11 @@ import pyarrow as pa
 from imagestore._base.errors import SourceError
 from imagestore._migrate.common import columns
 from imagestore._migrate.common.errors import prefix_errors
-from imagestore._migrate.common.inventory import SERIES_INDEX, Inventory
+from imagestore._migrate.common.inventory import SERIES_INDEX
 from imagestore._migrate.common.options import Options
-from imagestore._migrate.common.types import Column, Findings
+from imagestore._migrate.common.types import Column
+from imagestore._migrate.decode.cifar_meta import account_for_meta, add_class_names
 from imagestore._migrate.decode.containers.document import StreamContext
-from imagestore._migrate.decode.containers.formats import read_documents
 from imagestore._migrate.decode.label_files import has_one_number_a_row, read_label_columns
 from imagestore._migrate.decode.structures.table import ImageTable
 from imagestore._migrate.decode.structures.values import ARRAYS
@@ -21,8 +20,6 @@ from imagestore._migrate.find import names
 from imagestore._migrate.label.join import LabelTable
 from imagestore._migrate.label.name_variants import ID_HEADER
 from imagestore._migrate.pair.doubtful_masks import MASK_ADVICE
-
-_CLASS_NAMES = {"label_names": "labels", "fine_label_names": "fine_labels", "coarse_label_names": "coarse_labels"}
 
 
 def looks_like_labels(value: object, name: str) -> bool:
@@ -38,12 +35,7 @@ def looks_like_labels(value: object, name: str) -> bool:
 def is_sibling_label_file(value: object, context: StreamContext, options: Options) -> bool:
     """Whether a file without images holds the labels or class names of a file of images beside it."""
     if context.name in names.CIFAR_META and isinstance(value, dict):
-        is_meta = not _CLASS_NAMES.keys().isdisjoint(map(columns.text_of, value))
-        if is_meta:
-            context.findings.note("holds class names for the batches beside it")
-            with Inventory(context.findings, "keys", map(columns.text_of, value)) as keys:
-                keys.claim(*_CLASS_NAMES, "num_cases_per_batch", "num_vis")  # The two counts follow from the batches.
-        return is_meta
+        return account_for_meta(value, context)
     for name in names.image_files_for(context.name):
         if context.has_sibling(name):
             if options.sibling_labels:
@@ -56,10 +48,11 @@ def is_sibling_label_file(value: object, context: StreamContext, options: Option
 
 
 def add_labels(table: ImageTable, context: StreamContext, options: Options, *, whole_file: bool) -> None:
+    """Give the table the labels in a file beside its own. `whole_file` says that no other table shares them."""
     if not context.name:
         return
+    add_class_names(table, context)
     if table.is_cifar:
-        _add_class_names(table, context)
         return
     if not options.is_field and options.images != "*":
         for name in filter(context.has_sibling, names.image_files_for(context.name)):
@@ -67,10 +60,10 @@ def add_labels(table: ImageTable, context: StreamContext, options: Options, *, w
     for name in names.label_files_for(context.name) if options.sibling_labels else ():
         if not context.has_sibling(name):
             continue
-        sibling = StreamContext(Findings(), context.trust)
         try:
             with prefix_errors(name):
-                labels = read_label_columns(io.BytesIO(context.sibling(name)), sibling)
+                stream, sibling = context.open_sibling(name)
+                labels = read_label_columns(stream, sibling)
         except SourceError:
             return  # It holds no labels. It is a source too, so it is reported on its own.
         count = len(next(iter(labels.values())))
@@ -94,32 +87,20 @@ def _align_labels(labels: dict[str, Column], table: ImageTable) -> dict[str, Col
     """The labels in the images' order, or None if both name the images and the names do not pair up."""
     has_keys = table.keys is not None
     key = "id" if "id" in labels and has_keys else "key"
-    names = {name: _as_names(values) for name, values in table.columns.items() if ID_HEADER.fullmatch(name.rstrip("s"))}
+    own = {name: _as_names(values) for name, values in table.columns.items() if ID_HEADER.fullmatch(name.rstrip("s"))}
     if has_keys or key in labels:
-        names["key"] = _as_names(table.keys if has_keys else range(len(table)))
+        own["key"] = _as_names(table.keys if has_keys else range(len(table)))
     keyed = labels | {key: _as_names(labels[key])} if key in labels else labels
     try:
-        match = LabelTable("", table=keyed).best_match(pa.table(names)) if names else None
+        match = LabelTable("", table=keyed).best_match(pa.table(own)) if own else None
     except SourceError:
         match = None
     if match and match.images == len(table) == len(match.rows.unique()):
         return {name: values.take(match.rows) for name, values in labels.items() if name != key}
-    if has_keys and key in labels and not keyed[key].equals(names["key"]):
+    if has_keys and key in labels and not keyed[key].equals(own["key"]):
         return None
     return {name: values for name, values in labels.items() if name != key or not has_keys}
 
 
 def _as_names(column: Column) -> pa.Array:
     return pa.array(columns.texts_of(column), pa.string())
-
-
-def _add_class_names(table: ImageTable, context: StreamContext) -> None:
-    for name in filter(context.has_sibling, names.CIFAR_META):
-        with prefix_errors(name):
-            stream = io.BytesIO(context.sibling(name))
-            meta = next(read_documents(stream, StreamContext(Findings(), context.trust))).value
-        for key, class_names in meta.items() if isinstance(meta, dict) else ():
-            column = _CLASS_NAMES.get(columns.text_of(key))
-            if column in table.columns:
-                by_number = dict(enumerate(map(columns.text_of, class_names)))
-                table.add(f"{column[:-1]}_name", [by_number.get(label) for label in table.columns[column]])

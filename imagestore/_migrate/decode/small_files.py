@@ -95,6 +95,8 @@ def decode_small_files(sources: Sequence[Source], options: Options) -> DecodedSm
         (batch,) = batches_of(table, options, findings)
     except Exception:
         return None
+    if findings.warnings:
+        return None
     return DecodedSmallFiles(batch=batch, checksums=checksums, notes=findings.notes)
 
 

@@ -116,6 +116,7 @@ def _read(source: Source, context: StreamContext, options: Options) -> Iterator[
             context.findings.checksum = checksum.result()
             yield document
             del document
+        context.findings.checksum = checksum.result()
 
 
 def _read_large(source: Source, context: StreamContext, options: Options) -> Iterator[Document]:

@@ -1,10 +1,13 @@
 """What a container's reader is given, and what it gives back."""
 
+import io
 import os
 import posixpath
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from imagestore._migrate.common.limits import expanded_limit
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Findings
 from imagestore._migrate.decode.containers.archives import Archive
@@ -39,11 +42,14 @@ class StreamContext:
             return self.archive.has(posixpath.join(self.folder, name))
         return os.path.isfile(os.path.join(self.folder, name))
 
-    def sibling(self, name: str) -> bytes:
+    def open_sibling(self, name: str) -> tuple[BinaryIO, "StreamContext"]:
+        """The content of a file beside this one, and a context of its own to read it with."""
         if self.archive:
-            return self.archive.read(posixpath.join(self.folder, name))
-        with open(os.path.join(self.folder, name), "rb") as file:
-            return file.read()
+            data = self.archive.read(posixpath.join(self.folder, name))
+        else:
+            data = Path(self.folder, name).read_bytes()
+        limit = None if self.trust else expanded_limit(len(data))
+        return io.BytesIO(data), StreamContext(Findings(), trust=self.trust, limit=limit)
 
 
 class Document(NamedTuple):

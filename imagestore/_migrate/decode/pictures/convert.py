@@ -64,6 +64,11 @@ def drops_detail(before: Array, after: Array) -> bool:
     return new < old or (old, new) == (2, 3) or after.itemsize < before.itemsize
 
 
+def is_resized_with_alpha(pixels: Array) -> bool:
+    """Pillow takes these for LA or RGBA, and weighs each pixel by its last channel when it blends them."""
+    return pixels.dtype == np.uint8 and pixels.shape[2:] in ((2,), (4,))
+
+
 def note_scaling(old_bits: int, new_bits: int, options: Options, findings: Findings) -> None:
     """Say so if `--mode` stretched values to a greater depth, since they may be class numbers or measurements."""
     if options.mode not in (None, "P") and new_bits > old_bits:

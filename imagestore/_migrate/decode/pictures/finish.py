@@ -7,7 +7,14 @@ from imagestore._migrate.common.compressions import not_kept_error
 from imagestore._migrate.common.inventory import PALETTES
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Array, Findings
-from imagestore._migrate.decode.pictures.convert import Picture, convert_picture, drops_detail, mode_of, note_scaling
+from imagestore._migrate.decode.pictures.convert import (
+    Picture,
+    convert_picture,
+    drops_detail,
+    is_resized_with_alpha,
+    mode_of,
+    note_scaling,
+)
 from imagestore._migrate.decode.pictures.kept import KeptPicture
 
 
@@ -20,11 +27,22 @@ def finish_picture(
     if picture.origin.colours:
         findings.note("palette indices were kept, rather than colours")
         findings.excepted.add(PALETTES)
-    picture = convert_and_report(picture, options, findings)
+    picture = _convert_and_report(picture, options, findings)
     return picture, "P" if options.mode == "P" else mode_of(picture)
 
 
-def convert_and_report(picture: Picture, options: Options, findings: Findings) -> Picture:
+def finish_array(picture: Picture, options: Options, findings: Findings) -> Picture:
+    """The same for pixels that came as an array, and so have no mode that says what their channels mean."""
+    result = _convert_and_report(picture, options, findings)
+    if result.origin.size and not options.mode and is_resized_with_alpha(result.pixels):
+        findings.warn(
+            "the last channel was taken for alpha in resizing, which changes the other channels where it is low; "
+            "if it is a measurement, migrate the images at their own size"
+        )
+    return result
+
+
+def _convert_and_report(picture: Picture, options: Options, findings: Findings) -> Picture:
     require_file(picture.pixels, options)
     result = convert_picture(picture, options)
     before, after = picture.pixels, result.pixels

@@ -116,6 +116,12 @@ def _read_page(page: Any, plane: int, file: EncodedFile) -> Picture:
         raise SourceError("is a stack in one TIFF page that is neither grey nor RGB.", "Save it with a page for each.")
     if not as_stored:
         return _read_page_with_pillow(page, file)
+    is_inverted = page.photometric == _WHITE_IS_ZERO and bits <= 8 and page.dtype.kind in "bu"
+    if is_inverted:
+        # tifffile marks every bool array so, and gives it back as it was.
+        file.findings.warn("its values were inverted, since the TIFF says that 0 is white; if it is a mask, look at it")
+    elif page.photometric == _WHITE_IS_ZERO:
+        file.findings.leave_out("the TIFF tag that says to show low values as white")
     try:
         pixels = _read_samples(page, plane)
     except (ValueError, NotImplementedError, ImportError) as error:
@@ -138,8 +144,10 @@ def _read_page(page: Any, plane: int, file: EncodedFile) -> Picture:
             return upright(indexed_picture(pixels, used.tolist(), colours[used]), orientation)
         report_merged_indices(colours[used], file.findings)
         return upright(Picture(colours.astype(np.uint8)[pixels]), orientation)
-    if page.photometric == _WHITE_IS_ZERO and bits <= 8 and pixels.dtype == np.uint8:
-        pixels = np.uint8(2**bits - 1) - pixels
+    if is_inverted:
+        pixels = pixels.copy()
+        grey = pixels if pixels.ndim == 2 else pixels[..., 0]  # Any other samples, such as alpha, are not shades.
+        np.subtract(np.uint8(2**bits - 1), grey, out=grey)
     return upright(Picture(pixels, bits if bits in (1, 2, 4) else None), orientation)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from imagestore._migrate.common.columns import text_of
@@ -36,6 +37,8 @@ def attach_columns(
     column = options.objects_column
     if column and table and table.is_single and isinstance(others.get(column), dict):
         others = others | {column: text_of(others[column])}  # --annotations needs its lists in one column.
+    if table and table.keys is None and "id" in others:
+        others = {"id": others["id"]} | others  # The ids come first, since a dict beside them may be keyed by them.
     class_lists = {} if are_columns else _class_lists(tables, others)
     for name, value in _flatten_dicts(
         {name: value for name, value in others.items() if name not in class_lists}, table
@@ -100,7 +103,7 @@ def _flatten_dicts(others: dict[str, Any], table: ImageTable | None, prefix: str
             yield prefix + name, value
         elif (column := _by_key(name, value, table)) is not None:
             yield prefix + name, column
-        elif len(value) <= 4 * MAX_RECORD_ITEMS:
+        elif len(value) <= 4 * MAX_RECORD_ITEMS and len(set(map(text_of, value))) == len(value):
             yield from _flatten_dicts({text_of(k): normalise(v) for k, v in value.items()}, table, f"{prefix}{name}.")
         else:
             yield prefix + name, value
@@ -109,6 +112,8 @@ def _flatten_dicts(others: dict[str, Any], table: ImageTable | None, prefix: str
 def _by_key(name: str, value: dict[Any, Any], table: ImageTable) -> list[Any] | None:
     """A column from a dict of the images' keys or positions. The checks keep out a dict of class numbers."""
     keys: Any = table.keys
+    if isinstance(keys, np.ndarray) and keys.ndim == 1:
+        keys = keys.tolist()
     are_labels = bool(is_label(name))
     if keys is None:
         keys, is_per_image = range(len(table)), are_labels and len(value) == len(table)

@@ -1,13 +1,15 @@
 """Decides which axis of an array is which. If two readings are plausible, the error names the flag that decides."""
 
 import math
+import operator
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from imagestore._base.errors import SourceError
 from imagestore._migrate.common.errors import NoImagesError
 from imagestore._migrate.common.options import Options, format_option
-from imagestore._migrate.common.types import Array
+from imagestore._migrate.common.types import Array, Findings
 
 _USUAL_SIDES = (28, 32, 48, 64, 96, 128, 224, 256)
 _MAX_ASPECT_RATIO = 8  # A 2-D array whose sides differ by more than this factor is probably a table.
@@ -58,6 +60,23 @@ def image_axes(stored: tuple[int, ...], options: Options) -> Axes:
     if options.shape:
         return Axes(shape)
     raise _ambiguous_channels_error(shape)
+
+
+def report_axes(stored: tuple[int, ...], axes: Axes, findings: Findings) -> None:
+    """Say what these axes do to an image that the source keeps in the shape `stored`."""
+    if axes.planar:
+        findings.note("channels were moved from the first axis to the last")
+    if stored != axes.shape and not _only_splits_or_joins(stored, axes.shape):
+        findings.warn(
+            f"--shape was applied to images of shape {stored}, by reshaping them and not by moving their axes; "
+            "if they look scrambled, migrate them into a new store without --shape"
+        )
+
+
+def _only_splits_or_joins(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    """Whether a reshape does no more than split axes or join them, as from (1024, 3) to (32, 32, 3)."""
+    before, after = ({1, *accumulate(shape, operator.mul)} for shape in (old, new))
+    return before <= after or after <= before
 
 
 def npy_axes(stored: tuple[int, ...], options: Options) -> Axes:

@@ -18,12 +18,12 @@ from imagestore._migrate.decode.containers.arrays import NPY, read_npy
 from imagestore._migrate.decode.containers.document import StreamContext
 from imagestore._migrate.decode.pictures.chunks import account_for_info
 from imagestore._migrate.decode.pictures.convert import Picture
-from imagestore._migrate.decode.pictures.finish import convert_and_report, finish_picture, require_file
+from imagestore._migrate.decode.pictures.finish import finish_array, finish_picture, require_file
 from imagestore._migrate.decode.pictures.formats import read_pictures
 from imagestore._migrate.decode.pictures.kept import KeptPicture
 from imagestore._migrate.decode.pictures.pillow import from_pillow
 from imagestore._migrate.decode.prefetch import prefetch_map
-from imagestore._migrate.decode.structures.axes import Axes, image_axes, npy_axes
+from imagestore._migrate.decode.structures.axes import Axes, image_axes, npy_axes, report_axes
 from imagestore._migrate.decode.structures.normalise import normalise
 from imagestore._migrate.decode.structures.table import ImageTable
 from imagestore._migrate.decode.structures.values import (
@@ -38,8 +38,8 @@ _MAX_CHUNK_BYTES = 1 << 30
 
 
 def batches_of(table: ImageTable, options: Options, findings: Findings) -> Iterator[DecodedBatch]:
-    if table.axes and table.axes.planar:
-        findings.note("channels were moved from the first axis to the last")
+    if table.axes:
+        report_axes(table.images.shape[1:], table.axes, findings)
     converts = not options.takes_arrays_whole
     if table.axes and not converts:
         for rows, stack in _slices(table, table.axes):
@@ -128,7 +128,7 @@ def _decode_item(
 ) -> tuple[Picture | KeptPicture, str | None]:
     """Decode one item. Its mode is None unless it came from an image format or from Pillow."""
     if isinstance(row[1], Picture):
-        return convert_and_report(row[1], options, findings), None
+        return finish_array(row[1], options, findings), None
     value = normalise(row[1])
     data = encoded_bytes(value)
     if data and not data.startswith(NPY):
@@ -147,7 +147,6 @@ def _decode_item(
             raise SourceError(f"is {'missing' if value is None else describe_value(value)}, not an image.")
         array = as_array(value)
         axes = (npy_axes if data else image_axes)(array.shape, options)
-        if axes.planar:
-            findings.note("channels were moved from the first axis to the last")
-        return convert_and_report(Picture(axes.channels_last_view(array)), options, findings), None
+        report_axes(array.shape, axes, findings)
+        return finish_array(Picture(axes.channels_last_view(array)), options, findings), None
     return finish_picture(picture, options, findings)

@@ -32,8 +32,10 @@ from imagestore._migrate.decode.structures.values import (
     NUMBERS,
     as_array,
     describe_value,
+    first_items,
     is_image_struct,
     numeric_shape,
+    with_text_keys,
 )
 from imagestore._migrate.decode.structures.wide import wide_table
 
@@ -50,7 +52,7 @@ def find_tables(value: object, options: Options, findings: Findings) -> list[Ima
 
 def _add_image_paths(table: ImageTable) -> None:
     """Hugging Face gives an image as a dict of its bytes and its path."""
-    if isinstance(table.images, list) and table.images and isinstance(table.images[0], dict):
+    if isinstance(table.images, list) and any(map(is_image_struct, first_items(table.images))):
         paths = [image.get("path") if isinstance(image, dict) else None for image in table.images]
         if any(path is not None for path in paths):
             table.add("image_path", paths)
@@ -138,7 +140,7 @@ class _Search:
         positional = not isinstance(records[0], dict)
         rows = [record if isinstance(record, dict) else _by_position(record) for record in records]
         names = dict.fromkeys(name for row in rows for name in row)
-        entries = _with_text_keys({name: [row.get(name) for row in rows] for name in names})
+        entries = with_text_keys({name: [row.get(name) for row in rows] for name in names})
         return self._from_entries(ColumnDict(entries), positional=positional, keys=keys)
 
     def _from_mapping(self, value: dict[Any, Any]) -> list[ImageTable]:
@@ -150,7 +152,7 @@ class _Search:
         has_field = split_off_fields(items, self.options.field_keys)[1]
         if not (is_columns or is_picked or has_field) and (tables := self._from_id_mapping(items)):
             return tables
-        entries = _with_text_keys(items)
+        entries = with_text_keys(items)
         tables = self._from_entries(ColumnDict(entries) if isinstance(value, ColumnDict) else entries)
         if len(items) == 1 and not is_columns and tables[0].is_single:
             tables[0].keys = list(items)
@@ -173,7 +175,7 @@ class _Search:
         elif is_record(first, self.options, nested=True) and all(kinds[k] is ValueKind.NESTED for k in with_images):
             tables = self._from_records(list(with_images.values()), list(with_images))
         elif not named or len(with_images) > MAX_RECORD_ITEMS:
-            tables = self._from_groups({text_of(key): item for key, item in with_images.items()}, self.wanted)
+            tables = self._from_groups(with_text_keys(with_images), self.wanted)
         else:
             return []
         leave_out_entries({text_of(key): item for key, item in items.items() if key not in with_images}, self.findings)
@@ -294,13 +296,6 @@ class _Search:
         self.attach(tables, {name: item for name, item in others.items() if not SPLIT.search(name)})
         leave_out_entries({name: item for name, item in others.items() if SPLIT.search(name)}, self.findings)
         return tables
-
-
-def _with_text_keys(items: dict[Any, Any]) -> dict[str, Any]:
-    by_name = {text_of(key): item for key, item in items.items()}
-    if len(by_name) < len(items):
-        raise SourceError(f"has keys that differ only in their type, in {describe_value(items)}.")
-    return by_name
 
 
 def _by_position(items: Any) -> dict[str, Any]:

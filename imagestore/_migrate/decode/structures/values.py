@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from imagestore._base.errors import SourceError
-from imagestore._migrate.common.columns import is_missing
+from imagestore._migrate.common.columns import is_missing, text_of
 from imagestore._migrate.common.limits import MAX_PIXELS
 from imagestore._migrate.common.signatures import image_format
 from imagestore._migrate.common.types import Array, LazyArray, Unusable
@@ -89,6 +89,14 @@ def first_items(value: Any) -> list[Any]:
     else:
         items = value[:MAX_RECORD_ITEMS] if isinstance(value, LazyArray) else value
     return list(islice((item for item in items if not is_missing(item)), MAX_RECORD_ITEMS))
+
+
+def with_text_keys(items: dict[Any, Any]) -> dict[str, Any]:
+    """The dict with its keys as text. Keys such as 1 and "1" are refused, since one would replace the other."""
+    by_name = {text_of(key): item for key, item in items.items()}
+    if len(by_name) < len(items):
+        raise SourceError(f"has keys that differ only in their type, in {describe_value(items)}.")
+    return by_name
 
 
 def opaque_part(value: object, depth: int = 0) -> object | None:
