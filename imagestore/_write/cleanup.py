@@ -1,4 +1,4 @@
-"""Bringing a store's folder in line with its manifest: the stock libraries' metadata, and the leftovers.
+"""Bringing a store's folder in line with its manifest: the spare, the stock libraries' metadata, and the leftovers.
 
 If this is cut short, the store is still whole, and the next write finishes the job. People keep files of their own in
 a store's folder, even other stores, so we only delete names of our own making in folders of our own making.
@@ -34,7 +34,6 @@ from imagestore._write import history
 from imagestore._write.distributed.copies import LEASE_NAME, revoke
 from imagestore._write.distributed.spool import SPOOL_NAME, remove_if_abandoned
 from imagestore._write.lock import QUEUE_LOCK, WRITE_LOCK
-from imagestore._write.spare import keep_spare
 
 LONG_HISTORY = 32  # This counts the generations since the last prune.
 REPLACEMENT = "imagestore.new"  # A copy that is to overwrite the store is written in this folder.
@@ -43,6 +42,27 @@ _SET_ASIDE_NAME = r"[0-9a-f]{32}\.old"
 _TEMPORARY_NAMES = {
     name + fileio.TEMPORARY_SUFFIX for name in (zarr.METADATA, hdf5.VIRTUAL_FILE, MANIFEST, SPARE_MANIFEST)
 }
+
+
+def clean_up(folder: LocalFolder, manifest: Manifest, index_names: set[str] | None = None) -> None:
+    """Bring the folder in line with a durable manifest. See `remove_leftovers` for `index_names`."""
+    remove_leftovers(folder, manifest, durable=True, index_names=index_names)
+    write_metadata(folder, manifest)
+    keep_spare(folder)
+
+
+def keep_spare(folder: LocalFolder) -> None:
+    """Copy the manifest to its spare, for `repair`. If that fails there is none, since a stale one would mislead."""
+    path, text = folder.root / SPARE_MANIFEST, folder.read(MANIFEST)
+    with contextlib.suppress(OSError):
+        if folder.size(SPARE_MANIFEST) == len(text) and folder.read(SPARE_MANIFEST) == text:
+            return
+    try:
+        fileio.replace(path, text)
+    except OSError:
+        with contextlib.suppress(OSError):
+            fileio.remove(path, retry_seconds=0)
+        raise
 
 
 def write_metadata(folder: LocalFolder, manifest: Manifest) -> None:
@@ -160,16 +180,16 @@ def has_committed_replacement(folder: LocalFolder) -> bool:
 
 def settle_replacement(folder: LocalFolder) -> None:
     """Move a replacement's files into place if it was committed, and delete its folder either way."""
-    draft = folder.root / REPLACEMENT
-    if not draft.is_dir() or draft.is_symlink():
+    replacement = folder.root / REPLACEMENT
+    if not replacement.is_dir() or replacement.is_symlink():
         return
     if has_committed_replacement(folder):
         fileio.sync_folder(folder.root)  # Otherwise a power cut could bring back the old manifest without its files.
         # The index goes last, since the store does not open without it.
         for name in [*folder.manifest().folders, INDEX_FOLDER]:
-            if (draft / name).is_dir():
-                _move_files(draft / name, folder.path(name))
-    _remove_tree(draft)
+            if (replacement / name).is_dir():
+                _move_files(replacement / name, folder.path(name))
+    _remove_tree(replacement)
 
 
 def _move_files(source: Path, target: Path) -> None:
@@ -297,5 +317,5 @@ def _field_leftovers(path: Path, field: FieldEntry | None) -> Iterator[Path]:
 def is_unused(root: Path) -> bool:
     """Whether a folder holds nothing but what a killed `create` leaves, or a migration that has yet to commit."""
     names = {entry.name for entry in root.iterdir() if not re.fullmatch(SPOOL_NAME, entry.name)}
-    drafts = {name + fileio.TEMPORARY_SUFFIX for name in (MANIFEST, SPARE_MANIFEST)}
-    return names <= {WRITE_LOCK, QUEUE_LOCK, SPARE_MANIFEST, *drafts}
+    temporary = {name + fileio.TEMPORARY_SUFFIX for name in (MANIFEST, SPARE_MANIFEST)}
+    return names <= {WRITE_LOCK, QUEUE_LOCK, SPARE_MANIFEST, *temporary}

@@ -7,10 +7,12 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 from imagestore._base import fileio
 from imagestore._base.errors import DamagedStoreError, DiskError, LockTimeoutError
+from imagestore._base.interrupts import interrupt_safe_contextmanager
 from imagestore._storage.local import LocalFolder
 
 WRITE_LOCK = "write.lock"
@@ -86,7 +88,7 @@ if sys.platform != "win32":
 
 
 class WriteLock(LockFile):
-    """Use it as `with WriteLock(folder) as lock: lock.wait(timeout)`."""
+    """The lock of a store. See `locked`."""
 
     def __init__(self, folder: LocalFolder) -> None:
         with fileio.translate_os_errors(folder.root):
@@ -123,3 +125,14 @@ class WriteLock(LockFile):
                 f"{self.folder.root} or its {WRITE_LOCK} was moved or deleted during a write, so nothing was "
                 "committed. Open the store again and repeat the write."
             )
+
+
+@interrupt_safe_contextmanager
+def locked(folder: LocalFolder, timeout: float = TIMEOUT) -> Iterator[WriteLock]:
+    """Hold a store's write lock for the length of a `with` block."""
+    with WriteLock(folder) as lock:
+        try:
+            lock.wait(timeout)
+            yield lock
+        finally:
+            lock.release()

@@ -27,8 +27,7 @@ from imagestore._write import cleanup
 from imagestore._write.features import with_features
 from imagestore._write.fields import check_extra_fields, new_entry
 from imagestore._write.lineage import Author
-from imagestore._write.lock import TIMEOUT, WRITE_LOCK, WriteLock
-from imagestore._write.spare import keep_spare
+from imagestore._write.lock import WRITE_LOCK, WriteLock, locked
 from imagestore._write.transaction import Transaction
 
 
@@ -74,21 +73,9 @@ def create(
     with fileio.translate_os_errors(root):
         _check_vacant(root, overwrite)
         fileio.make_folder(root)
-    with WriteLock(folder) as lock, fileio.translate_os_errors(root):
-        lock.wait(TIMEOUT)
-        try:
-            is_replacing = _check_vacant(root, overwrite)
-            try:
-                if is_replacing:
-                    cleanup.remove_metadata(folder)
-                commit(folder, manifest)
-            except BaseException:
-                _clean_up_after_failure(lock)
-                raise
-            unmap_store(folder.location())
-            clean_up_or_warn(folder, manifest)
-        finally:
-            lock.release()
+    with locked(folder) as lock, fileio.translate_os_errors(root):
+        _check_vacant(root, overwrite)  # Another writer may have made a store meanwhile.
+        _commit_new_store(lock, manifest)
 
 
 @interrupt_safe_contextmanager
@@ -97,28 +84,33 @@ def replacing(folder: LocalFolder) -> Iterator[LocalFolder]:
 
     It lies inside the old store, whose lock is held throughout. So a writer that finds one knows that it was abandoned.
     """
-    draft = LocalFolder(folder.path(cleanup.REPLACEMENT))
-    with WriteLock(folder) as lock:
+    replacement = LocalFolder(folder.path(cleanup.REPLACEMENT))
+    with locked(folder) as lock:
         try:
-            lock.wait(TIMEOUT)
-            try:
-                with fileio.translate_os_errors(folder.root):
-                    cleanup.settle_replacement(folder)
-                yield draft
-                with fileio.translate_os_errors(folder.root):
-                    manifest = draft.manifest()
-                    lock.check_held()
-                    cleanup.remove_metadata(folder)
-                    commit(folder, manifest)
-            except BaseException:
-                with contextlib.suppress(OSError):  # This needs no manifest, and the old store's may be damaged.
-                    cleanup.settle_replacement(folder)
-                _clean_up_after_failure(lock)
-                raise
-            unmap_store(folder.location())
-            clean_up_or_warn(folder, manifest)
-        finally:
-            lock.release()
+            with fileio.translate_os_errors(folder.root):
+                cleanup.settle_replacement(folder)
+            yield replacement
+            manifest = replacement.manifest()
+        except BaseException:
+            _clean_up_after_failure(lock)
+            raise
+        _commit_new_store(lock, manifest)
+
+
+def _commit_new_store(lock: WriteLock, manifest: Manifest) -> None:
+    """Commit a store's first manifest, in place of any store that the folder holds."""
+    folder = lock.folder
+    try:
+        with fileio.translate_os_errors(folder.root):
+            lock.check_held()
+            if is_store(folder.root):
+                cleanup.remove_metadata(folder)
+            commit(folder, manifest)
+    except BaseException:
+        _clean_up_after_failure(lock)
+        raise
+    unmap_store(folder.location())
+    clean_up_or_warn(folder, manifest)
 
 
 def open_latest(folder: Folder, older: Snapshot | None = None) -> Snapshot:
@@ -129,20 +121,16 @@ def open_latest(folder: Folder, older: Snapshot | None = None) -> Snapshot:
         if not (isinstance(folder, LocalFolder) and folder.writable):
             raise
     if cleanup.has_committed_replacement(folder):
-        with WriteLock(folder) as lock, fileio.translate_os_errors(folder.root):
-            lock.wait(TIMEOUT)
-            try:
-                cleanup.settle_replacement(folder)
-                clean_up_or_warn(folder, folder.manifest())
-            finally:
-                lock.release()
+        with locked(folder), fileio.translate_os_errors(folder.root):
+            cleanup.settle_replacement(folder)
+            clean_up_or_warn(folder, folder.manifest())
     return Snapshot.open(folder, older)
 
 
-def _check_vacant(root: Path, overwrite: bool) -> bool:
-    """Refuse a path where a new store would destroy something. Returns whether it replaces a store."""
+def _check_vacant(root: Path, overwrite: bool) -> None:
+    """Refuse a path where a new store would destroy something."""
     if not root.exists() or (root.is_dir() and cleanup.is_unused(root)):
-        return False
+        return
     if not is_store(root):
         LocalFolder(root).refuse_lost_manifest(PathExistsError)
         raise PathExistsError(f"{root} exists and is not a store, so it is left alone. Choose a new path.")
@@ -151,7 +139,6 @@ def _check_vacant(root: Path, overwrite: bool) -> bool:
             f"There is already a store at {root}. Add to it with ImageStore.open(path, 'a'), "
             "or replace it with overwrite=True."
         )
-    return True
 
 
 def is_store(root: Path) -> bool:
@@ -167,7 +154,7 @@ def commit(folder: LocalFolder, manifest: Manifest) -> None:
     decode_manifest(text, f"about to replace {folder.location(MANIFEST)}")
     fileio.replace(folder.root / MANIFEST, text)
     with contextlib.suppress(OSError):  # The commit has happened. The clean-up tries again, and warns.
-        keep_spare(folder)
+        cleanup.keep_spare(folder)
     _make_durable(folder)
 
 
@@ -195,11 +182,9 @@ def _make_durable(folder: LocalFolder) -> None:
 
 
 def clean_up_or_warn(folder: LocalFolder, manifest: Manifest, index_names: set[str] | None = None) -> None:
-    """Bring the folder in line with a commit."""
+    """Clean up after a commit that has succeeded."""
     try:
-        cleanup.remove_leftovers(folder, manifest, durable=True, index_names=index_names)
-        cleanup.write_metadata(folder, manifest)
-        keep_spare(folder)
+        cleanup.clean_up(folder, manifest, index_names)
     except Exception as error:
         # The commit has happened, and an error would tell the caller that it had not.
         warn(f"The commit is safe, but {folder.root} is not cleaned up until the next write: {error}")
@@ -209,11 +194,10 @@ def _clean_up_after_failure(lock: WriteLock) -> None:
     """Clean up by the manifest on disk, since an interrupted commit may or may not have happened."""
     with contextlib.suppress(Exception):  # The first error is the one to report, and the next write cleans up too.
         lock.check_held()
+        cleanup.settle_replacement(lock.folder)  # This works even if the manifest is damaged.
         manifest = lock.folder.manifest()
         fileio.sync_folder(lock.folder.root)
-        cleanup.remove_leftovers(lock.folder, manifest, durable=True)
-        cleanup.write_metadata(lock.folder, manifest)
-        keep_spare(lock.folder)
+        cleanup.clean_up(lock.folder, manifest)
 
 
 class StoreWriter:
@@ -238,25 +222,21 @@ class StoreWriter:
                 yield running.transaction
             return
         process = os.getpid()
-        with WriteLock(self.folder) as lock:
+        with locked(self.folder, self.timeout) as lock:
+            transaction = self._begin(seen, open_parts)
             try:
-                lock.wait(self.timeout)
-                transaction = self._begin(seen, open_parts)
-                try:
-                    self._running = _RunningTransaction(lock, transaction)
-                    yield transaction
-                    if os.getpid() != process:
-                        return
-                    manifest = self._finish(transaction, lock, on_commit)
-                except BaseException:
-                    if os.getpid() == process:
-                        self._end(transaction)
-                        _clean_up_after_failure(lock)
-                    raise
-                self._end(transaction)
-                clean_up_or_warn(self.folder, manifest, transaction.index_file_names)
-            finally:
-                lock.release()
+                self._running = _RunningTransaction(lock, transaction)
+                yield transaction
+                if os.getpid() != process:
+                    return
+                manifest = self._finish(transaction, lock, on_commit)
+            except BaseException:
+                if os.getpid() == process:
+                    self._end(transaction)
+                    _clean_up_after_failure(lock)
+                raise
+            self._end(transaction)
+            clean_up_or_warn(self.folder, manifest, transaction.index_file_names)
 
     def _begin(self, seen: SnapshotRef, open_parts: list[Part]) -> Transaction:
         manifest = self.folder.manifest()

@@ -142,7 +142,7 @@ def test_a_killed_writer_leaves_the_last_commit_or_the_next(tmp_path, name, kind
 SYNCS = [
     ("writer.create", ".", "create"),
     ("writer.commit", "store/imagestore.json.tmp", "append"),
-    ("spare.keep_spare", "store/imagestore.json.spare.tmp", "append"),
+    ("cleanup.keep_spare", "store/imagestore.json.spare.tmp", "append"),
     ("writer._make_durable", "store", "append"),
     ("writer._make_durable", "store", "empty write after a kill"),
     ("writer._clean_up_after_failure", "store", "rollback after a kill"),

@@ -234,7 +234,7 @@ def _interrupted(write, store, id_, moment):
 
 
 def _is_protocol(place):
-    return any(Path(code.co_filename).stem in ("block", "writer", "lock", "writing") for code in place[::2])
+    return any(Path(code.co_filename).stem in ("writer", "lock", "interrupts") for code in place[::2])
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")

@@ -17,8 +17,7 @@ from imagestore._ops.verify import bad_sectors_as_damage
 from imagestore._storage.local import LocalFolder
 from imagestore._write import cleanup, writer
 from imagestore._write.lineage import Author
-from imagestore._write.lock import TIMEOUT, WriteLock
-from imagestore._write.spare import keep_spare
+from imagestore._write.lock import locked
 from imagestore._write.transaction import Transaction
 
 LOST_IDS = "lost-ids.json"
@@ -34,20 +33,15 @@ def repair(root: Path, approve: Callable[[Plan], None]) -> tuple[Plan, Path | No
     """Repair a store, unless `approve` raises. Returns the plan, and the folder with what was taken out, if any."""
     require_remains(root)
     folder = LocalFolder(root, mapped=False)
-    with WriteLock(folder) as lock:
-        try:
-            lock.wait(TIMEOUT)
-            with fileio.translate_os_errors(root, "Nothing has been deleted, and repair can be run again."):
-                if cleanup.has_committed_replacement(folder):
-                    cleanup.settle_replacement(folder)
-                plan, rescue = make_plan(folder), _Rescue(root)
-                approve(plan)
-                if plan.steps:
-                    _carry_out(folder, plan, rescue)
-                else:
-                    keep_spare(folder)
-        finally:
-            lock.release()
+    with locked(folder), fileio.translate_os_errors(root, "Nothing has been deleted, and repair can be run again."):
+        if cleanup.has_committed_replacement(folder):
+            cleanup.settle_replacement(folder)
+        plan, rescue = make_plan(folder), _Rescue(root)
+        approve(plan)
+        if plan.steps:
+            _carry_out(folder, plan, rescue)
+        else:
+            cleanup.keep_spare(folder)
     return plan, rescue.path if rescue.path.exists() else None
 
 
