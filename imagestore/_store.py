@@ -49,7 +49,6 @@ from imagestore._write import writer
 from imagestore._write.attrs import Attrs
 from imagestore._write.lock import TIMEOUT
 from imagestore._write.names import drop, rename, warn_of_fields
-from imagestore._write.tags import add_tag, remove_tag
 from imagestore._write.transaction import Transaction
 from imagestore._write.writer import Commit, StoreWriter
 
@@ -670,7 +669,7 @@ class ImageStore:
             first = ImageStore.open("photos.zarr", version="v1")
         """
         with self._transaction() as transaction:
-            add_tag(transaction, name)
+            transaction.tag(name)
 
     def untag(self, name: str) -> None:
         """Remove a tag. The next `prune` deletes what only that version needed.
@@ -682,7 +681,7 @@ class ImageStore:
             store.untag("v1")
         """
         with self._transaction() as transaction:
-            remove_tag(transaction, name)
+            transaction.untag(name)
 
     def prune(self) -> None:
         """Delete the index files and dropped fields that only earlier snapshots need. Tagged versions are kept.

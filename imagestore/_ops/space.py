@@ -12,8 +12,8 @@ from imagestore._format.manifest import INDEX_FOLDER, INDEX_NAME, SEGMENT_NAME
 from imagestore._read.selection import Selection
 from imagestore._read.snapshot import Snapshot
 from imagestore._storage.local import LocalFolder
-from imagestore._write import history
 from imagestore._write.cleanup import file_sizes
+from imagestore._write.tags import tagged_files, without_history
 
 _SAMPLED_BYTES = 2000
 
@@ -32,8 +32,8 @@ def unused_bytes(folder: LocalFolder, snapshot: Snapshot) -> UnusedBytes:
     earlier = _sizes(folder, [INDEX_FOLDER], INDEX_NAME) | _sizes(folder, manifest.dropped, SEGMENT_NAME)
     for file in manifest.index_files:
         earlier.pop(f"{INDEX_FOLDER}/{file.name}", None)
-    tagged = history.tagged_files(folder, manifest).union(
-        _sizes(folder, history.without_history(folder, manifest).dropped, SEGMENT_NAME)
+    tagged = tagged_files(folder, manifest).union(
+        _sizes(folder, without_history(folder, manifest).dropped, SEGMENT_NAME)
     )
     deleted_in_index = sum(part.size * (1 - part.live_count / part.count) for part in manifest.index.parts)
     deleted_pixels = sum(_deleted_bytes(Selection(snapshot, field=field)) for field in snapshot.readers)

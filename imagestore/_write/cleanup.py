@@ -30,10 +30,10 @@ from imagestore._format.manifest import (
 )
 from imagestore._storage.folder import check_segment_file
 from imagestore._storage.local import LocalFolder
-from imagestore._write import history
 from imagestore._write.distributed.copies import LEASE_NAME, revoke
 from imagestore._write.distributed.spool import SPOOL_NAME, remove_if_abandoned
 from imagestore._write.lock import QUEUE_LOCK, WRITE_LOCK
+from imagestore._write.tags import tagged_files
 
 LONG_HISTORY = 32  # This counts the generations since the last prune.
 REPLACEMENT = "imagestore.new"  # A copy that is to overwrite the store is written in this folder.
@@ -303,7 +303,7 @@ def _index_leftovers(folder: LocalFolder, manifest: Manifest, names: set[str] | 
             (earlier if is_earlier and match["store"] == manifest.uuid[:8] else leftovers).append(name)
     if earlier and not history_length:
         with contextlib.suppress(DamagedStoreError):  # A tagged version that cannot be read may need any of them.
-            tagged = history.tagged_files(folder, manifest)
+            tagged = tagged_files(folder, manifest)
             leftovers += [name for name in earlier if f"{INDEX_FOLDER}/{name}" not in tagged]
     return [path / name for name in sorted(leftovers)]
 

@@ -28,9 +28,9 @@ from imagestore._index.file import IndexFile
 from imagestore._index.ids import Ids, are_strings, check_unique, parse_ids, to_arrow
 from imagestore._index.part import Part
 from imagestore._index.table import NOT_FOUND, Index, require_found
-from imagestore._read.snapshot import Snapshot
+from imagestore._read.snapshot import Snapshot, require_tag
 from imagestore._storage.local import LocalFolder
-from imagestore._write import cleanup, history
+from imagestore._write import cleanup
 from imagestore._write import fields as field_entries
 from imagestore._write.arguments import IDS, batches_by_field, lazy_values, new_ids
 from imagestore._write.batch import Appendable, ImageBatch, is_dask_array
@@ -42,6 +42,7 @@ from imagestore._write.features import with_features
 from imagestore._write.lineage import Author
 from imagestore._write.pixels import PixelWriter, sizes_column
 from imagestore._write.staging import Staging
+from imagestore._write.tags import check_new_tag, without_history
 
 if TYPE_CHECKING:
     import dask.array
@@ -94,10 +95,6 @@ class Transaction:
     @property
     def attrs(self) -> dict[str, Raw]:
         return self._draft.attrs
-
-    @property
-    def tags(self) -> dict[str, int | None]:
-        return self._draft.tags
 
     @property
     def dropped(self) -> tuple[str, ...]:
@@ -328,8 +325,14 @@ class Transaction:
                 self._change(index=self._save_large_parts(index))
 
     def tag(self, name: str) -> None:
-        """Name the state that this transaction commits."""
-        self._change(tags=self.tags | {name: None})
+        """See `ImageStore.tag`. It names the state that this transaction commits."""
+        check_new_tag(self._draft.tags, name, self.location)
+        self._change(tags=self._draft.tags | {name: None})
+
+    def untag(self, name: str) -> None:
+        """See `ImageStore.untag`. It counts as an edit, so that the version's files stay until the next prune."""
+        require_tag(self._draft.tags, name, self.location)
+        self.edit(tags={other: generation for other, generation in self._draft.tags.items() if other != name})
 
     def record_sources(self, names: object, columns: object) -> None:
         """Add rows to `sources`, or set these columns of the rows that it has."""
@@ -399,7 +402,7 @@ class Transaction:
                 self._change(sources=self._save_parts(self.sources, "sources"))
             if self._draft.edited:
                 self._keep(base)
-            has_new_tag = None in self.tags.values()
+            has_new_tag = None in self._draft.tags.values()
             manifest = author.sign(base, self._manifest(), ends_generation=has_new_tag)
             if has_new_tag:  # A tag ends its generation, so that no later append joins the version.
                 self._keep(manifest)
@@ -433,7 +436,7 @@ class Transaction:
         return with_features(manifest, self.index.features.union(base.features if has_history else ()))
 
     def _prune(self, manifest: Manifest) -> Manifest:
-        pruned = history.without_history(self.folder, manifest)
+        pruned = without_history(self.folder, manifest)
         for name in set(manifest.dropped) - set(pruned.dropped):
             self.staging.claim(name)
         return pruned if pruned.tags else with_features(pruned, self.index.features)
