@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from imagestore._base.arrays import Ints
+from imagestore._base.arrays import Array, Ints
 from imagestore._base.errors import BadTypeError
 from imagestore._format.internal import field_columns, internal_type, is_internal
 from imagestore._index import arrow, deltas
+from imagestore._index.ids import Ids, to_arrow
 from imagestore._index.part import Part, first_rows_of
-from imagestore._index.table import Index
+from imagestore._index.table import NOT_FOUND, Index
 from imagestore._index.types import cast_lossless, check_lists, is_supported_type, least_row_bytes, widen
 
 Columns = dict[str, pa.Array]
@@ -26,7 +27,7 @@ BYTES_PER_FILE = 32 << 10  # A further file costs about as much as writing this 
 
 def unify_schema(schema: pa.Schema, columns: Columns) -> tuple[pa.Schema, Columns]:
     """`schema` with any new columns added and its types widened, and `columns` cast to those types."""
-    types, columns = dict(zip(schema.names, schema.types, strict=True)), dict(columns)
+    types, columns = _types_of(schema), dict(columns)
     for name, values in columns.items():
         if is_internal(name):
             continue
@@ -99,6 +100,22 @@ def update_rows(index: Index, positions: Ints, columns: Columns, *, avoid_deltas
     return Index(schema, parts)
 
 
+def set_source_rows(sources: Index, names: Ids, columns: Columns) -> Index:
+    """The table of sources with these values, in the rows that it has for `names` and in new rows for the rest."""
+    positions = sources.find(names)
+    is_recorded = positions != NOT_FOUND
+
+    def rows_where(mask: Array) -> Columns:
+        chosen = arrow.from_numbers(np.flatnonzero(mask))
+        return {name: column.take(chosen) for name, column in {"id": to_arrow(names), **columns}.items()}
+
+    if is_recorded.any():
+        sources = update_rows(sources, positions[is_recorded], rows_where(is_recorded), avoid_deltas=True)
+    if not is_recorded.all():
+        sources = append_rows(sources, rows_where(~is_recorded), LARGEST_SOURCES_BYTES)
+    return sources
+
+
 def delete_rows(index: Index, positions: Ints) -> Index:
     """`index` without the rows at `positions`."""
     parts: list[Part | None] = list(index.parts)
@@ -128,6 +145,12 @@ def rewrite_parts(index: Index, change: Callable[[Columns], Columns]) -> Index:
     """`index` with the columns that `change` gives in return for each part's."""
     all_columns = (part.columns(index.types) for part in index.parts)
     return Index(index.schema, [Part.from_columns(columns | change(columns)) for columns in all_columns])
+
+
+def cast_column(index: Index, name: str, data_type: pa.DataType) -> Index:
+    """`index` with a column in another type, which must hold all its values."""
+    parts = rewrite_parts(index, lambda old: {name: old[name].cast(data_type)} if name in old else {}).parts
+    return Index(pa.schema(index.types | {name: data_type}), parts)
 
 
 def rename_columns(index: Index, names: Mapping[str, str | None]) -> Index:

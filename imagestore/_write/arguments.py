@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from imagestore._base.errors import BadTypeError, BadValueError
+from imagestore._codecs import codec_for
+from imagestore._codecs.base import Codec
 from imagestore._format.compression import ORIGINAL
 from imagestore._format.field import MAIN_FIELD
 from imagestore._format.manifest import FieldEntry
@@ -35,6 +37,17 @@ def lazy_values(ids: object, columns: object) -> dict[object, "dask.array.Array"
                 "computed apart from the images. Pass a Dask array, or if nothing in it is random, its .compute()."
             )
     return lazy
+
+
+def lazy_images(
+    batches: dict[str, Appendable], entries: dict[str, FieldEntry]
+) -> dict[str, tuple["dask.array.Array", Codec]]:
+    """Those of the fields' images that are Dask arrays, each with the codec that workers must give it."""
+    return {
+        name: (batch.images, codec_for(entries[name]))
+        for name, batch in batches.items()
+        if isinstance(batch, ImageBatch) and is_dask_array(batch.images)
+    }
 
 
 def batches_by_field(

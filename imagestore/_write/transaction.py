@@ -1,7 +1,6 @@
 """The changes that will make one commit. They exist only in memory and in files that no manifest lists."""
 
 import contextlib
-import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,24 +15,21 @@ from imagestore._base import fileio
 from imagestore._base.arrays import Array, Ints
 from imagestore._base.errors import BadValueError, DiskError
 from imagestore._base.interrupts import interrupt_safe_contextmanager
-from imagestore._codecs import codec_for
 from imagestore._codecs.base import Codec
 from imagestore._format.field import MAIN_FIELD, Field
 from imagestore._format.internal import row_column, size_column
-from imagestore._format.manifest import INDEX_FOLDER, FieldEntry, Manifest, by_folder, encode_manifest
+from imagestore._format.manifest import FieldEntry, Manifest, by_folder, encode_manifest
 from imagestore._index import arrow, edits
 from imagestore._index.columns import parse_columns
-from imagestore._index.deltas import PART_NOTE
-from imagestore._index.file import IndexFile
 from imagestore._index.ids import Ids, are_strings, check_unique, parse_ids, to_arrow
 from imagestore._index.part import Part
-from imagestore._index.table import NOT_FOUND, Index, require_found
+from imagestore._index.table import Index, require_found
 from imagestore._read.snapshot import Snapshot, require_tag
 from imagestore._storage.local import LocalFolder
 from imagestore._write import cleanup
 from imagestore._write import fields as field_entries
-from imagestore._write.arguments import IDS, batches_by_field, lazy_values, new_ids
-from imagestore._write.batch import Appendable, ImageBatch, is_dask_array
+from imagestore._write.arguments import IDS, batches_by_field, lazy_images, lazy_values, new_ids
+from imagestore._write.batch import Appendable
 from imagestore._write.distributed import copies
 from imagestore._write.distributed.copies import PendingCopy
 from imagestore._write.distributed.spool import Spool
@@ -46,10 +42,6 @@ from imagestore._write.tags import check_new_tag, without_history
 
 if TYPE_CHECKING:
     import dask.array
-
-# Smaller parts wait in memory for the commit, since most are merged before it.
-_SAVE_EARLY_FROM_BYTES = 16 << 20
-_MAX_UNSAVED_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -78,11 +70,13 @@ class Transaction:
         self.migration = dict(base.migration)
         index = Index.open(folder, base.index, open_parts)
         self._draft = _Draft(base.fields, index, base.attrs, {**base.tags}, base.dropped, next_id=base.next_id)
-        # The commit can only leave over an index file that the base lists, or that this transaction makes.
-        self.index_file_names = {file.name for file in base.index_files}
         self._failure: str | None = None
         self._spool: Spool | None = None  # The pending copies read from this spool.
         self._resources = contextlib.ExitStack()
+
+    @property
+    def location(self) -> str:
+        return self.folder.location()
 
     @property
     def fields(self) -> dict[str, FieldEntry]:
@@ -175,7 +169,7 @@ class Transaction:
         entries = self._settle_entries(batches)
         if isinstance(images, SpooledBatch):
             self._spool = images.spool
-        elif (arrays := _dask_arrays(batches, entries)) or lazy:
+        elif (arrays := lazy_images(batches, entries)) or lazy:
             if not lazy:
                 self._index_rows(ids, columns, count)  # Find mistakes in the ids and columns before a long computation.
             spooled, computed = self._compute(arrays, lazy)
@@ -190,7 +184,7 @@ class Transaction:
                 entries[name], field_columns, field_copies = self._write_field(name, entries[name], batch)
                 values |= field_columns
                 pending_copies += field_copies
-            index = self._save_large_parts(edits.append_rows(self.index, values))
+            index = self.staging.save_large_parts(edits.append_rows(self.index, values), self._generation)
         self._change(fields=entries, index=index, pending_copies=pending_copies)
         if not are_strings(ids):
             self.reserve_ids_below(int(ids.max()) + 1)
@@ -203,10 +197,6 @@ class Transaction:
         writer = PixelWriter(self.staging, BACKENDS[self.base.backend], name, entry)
         columns = writer.write(batch)
         return writer.field, columns, tuple(writer.pending_copies)
-
-    @property
-    def location(self) -> str:
-        return self.folder.location()
 
     def _settle_entries(self, batches: dict[str, Appendable]) -> dict[str, FieldEntry]:
         """The fields' entries once they have accepted these batches."""
@@ -222,8 +212,10 @@ class Transaction:
         return field_entries.settle_entry(entry, batch, self.base.backend, subject, sizes_vary=sizes_vary)
 
     def new_entry(self, name: str, options: Field, besides: Mapping[str, FieldEntry] | None = None) -> FieldEntry:
-        """The entry for a further field, whose folder no snapshot uses. A store with images may hold a user's too."""
-        taken, has_images = {*by_folder(besides or self.fields), *self.dropped}, self.fields[MAIN_FIELD].rows
+        """The entry for a further field, in a folder that no snapshot uses, nor any of the fields in `besides`."""
+        taken = {*by_folder(besides or self.fields), *self.dropped}
+        # A field that is added to a store with images also keeps clear of any folder that the user has put there.
+        has_images = self.fields[MAIN_FIELD].rows
         folder = field_entries.choose_folder(
             name, lambda folder: folder not in taken and (not has_images or cleanup.is_free(self.folder, folder))
         )
@@ -313,16 +305,14 @@ class Transaction:
 
     def cast_column(self, name: str, data_type: pa.DataType) -> None:
         """Give a column a type that holds all its values, such as bytes in place of text."""
-        schema = self.index.schema
-        index = edits.rewrite_parts(self.index, lambda old: {name: old[name].cast(data_type)} if name in old else {})
-        self.edit(Index(schema.set(schema.get_field_index(name), pa.field(name, data_type)), index.parts))
+        self.edit(edits.cast_column(self.index, name, data_type))
 
     def edit(self, index: Index | None = None, **changes: Any) -> None:
         """Change the draft in a way that earlier snapshots must not see, which starts a generation."""
         self._change(edited=True, **changes)  # New files are named for that generation.
         if index is not None:
             with self._track_write_errors():
-                self._change(index=self._save_large_parts(index))
+                self._change(index=self.staging.save_large_parts(index, self._generation))
 
     def tag(self, name: str) -> None:
         """See `ImageStore.tag`. It names the state that this transaction commits."""
@@ -336,53 +326,13 @@ class Transaction:
 
     def record_sources(self, names: object, columns: object) -> None:
         """Add rows to `sources`, or set these columns of the rows that it has."""
-        names, sources = parse_ids(names), self.sources
+        names = parse_ids(names)
         check_unique(names, "Record each source once.")
-        values, positions = parse_columns(columns, len(names)), sources.find(names)
-
-        def rows_where(mask: Array) -> edits.Columns:
-            chosen = arrow.from_numbers(np.flatnonzero(mask))
-            return {name: column.take(chosen) for name, column in {"id": to_arrow(names), **values}.items()}
-
-        is_recorded = positions != NOT_FOUND
-        if is_recorded.any():
-            sources = edits.update_rows(sources, positions[is_recorded], rows_where(is_recorded), avoid_deltas=True)
-        if not is_recorded.all():
-            sources = edits.append_rows(sources, rows_where(~is_recorded), edits.LARGEST_SOURCES_BYTES)
-        self._change(sources=sources)
+        self._change(sources=edits.set_source_rows(self.sources, names, parse_columns(columns, len(names))))
 
     @property
     def _generation(self) -> int:
         return self.base.generation + self._draft.edited
-
-    def _save_large_parts(self, index: Index) -> Index:
-        """Write out what would take much memory until the commit."""
-        unsaved = [file.entry.size for part in index.parts for file in part.files if not file.is_saved]
-        return self._save_parts(
-            index, self._generation, _SAVE_EARLY_FROM_BYTES if sum(unsaved) < _MAX_UNSAVED_BYTES else 0
-        )
-
-    def _save_parts(self, index: Index, generation: int | str, min_bytes: int = 0) -> Index:
-        """Write each part that has an unsaved file of at least `min_bytes`, and return an index that maps the files."""
-        parts = list(index.parts)
-        for number, part in enumerate(parts):
-            if any(not file.is_saved and file.entry.size >= min_bytes for file in part.files):
-                parts[number] = self._save_part(part, generation)
-        return Index(index.schema, parts)
-
-    def _save_part(self, part: Part, generation: int | str) -> Part:
-        notes: dict[str, str] = {}
-
-        def save(file: IndexFile) -> IndexFile:
-            if not file.is_saved:
-                entry, data = file.encode(f"{self.base.uuid[:8]}-{generation}-{secrets.token_hex(8)}.arrow", notes)
-                self.index_file_names.add(entry.name)
-                self.staging.create(f"{INDEX_FOLDER}/{entry.name}").write(0, data)
-                file = IndexFile.open(self.folder, entry)
-            notes.setdefault(PART_NOTE, file.entry.name)  # The part's own file comes first.
-            return file
-
-        return part.map_files(save)
 
     def _run_pending_copies(self) -> None:
         if self._spool:
@@ -397,15 +347,15 @@ class Transaction:
             raise DiskError(f"The transaction was rolled back, since one of its writes failed: {self._failure}")
         base = self.base
         with self._track_write_errors():
-            self._change(index=self._save_parts(self.index, self._generation))
+            self._change(index=self.staging.save_parts(self.index, self._generation))
             if self._draft.sources is not None:
-                self._change(sources=self._save_parts(self.sources, "sources"))
+                self._change(sources=self.staging.save_parts(self.sources, "sources"))
             if self._draft.edited:
-                self._keep(base)
+                self._save_history(base)
             has_new_tag = None in self._draft.tags.values()
             manifest = author.sign(base, self._manifest(), ends_generation=has_new_tag)
             if has_new_tag:  # A tag ends its generation, so that no later append joins the version.
-                self._keep(manifest)
+                self._save_history(manifest)
                 manifest = replace(manifest, generation=manifest.generation + 1)
             if self._draft.pruned:
                 manifest = self._prune(manifest)
@@ -413,7 +363,7 @@ class Transaction:
             self._run_pending_copies()
         return manifest
 
-    def _keep(self, manifest: Manifest) -> None:
+    def _save_history(self, manifest: Manifest) -> None:
         """Save the last state of a generation."""
         self.staging.create(manifest.history_name(manifest.generation)).write(0, encode_manifest(manifest))
 
@@ -440,12 +390,3 @@ class Transaction:
         for name in set(manifest.dropped) - set(pruned.dropped):
             self.staging.claim(name)
         return pruned if pruned.tags else with_features(pruned, self.index.features)
-
-
-def _dask_arrays(
-    batches: dict[str, Appendable], entries: dict[str, FieldEntry]
-) -> dict[str, tuple["dask.array.Array", Codec]]:
-    dask_arrays = {
-        name: batch for name, batch in batches.items() if isinstance(batch, ImageBatch) and is_dask_array(batch.images)
-    }
-    return {name: (batch.images, codec_for(entries[name])) for name, batch in dask_arrays.items()}

@@ -236,7 +236,7 @@ class StoreWriter:
                     _clean_up_after_failure(lock)
                 raise
             self._end(transaction)
-            clean_up_or_warn(self.folder, manifest, transaction.index_file_names)
+            clean_up_or_warn(self.folder, manifest, transaction.staging.index_file_names)
 
     def _begin(self, seen: SnapshotRef, open_parts: list[Part]) -> Transaction:
         manifest = self.folder.manifest()
