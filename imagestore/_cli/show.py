@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 from imagestore._base.errors import PathExistsError
-from imagestore._cli import options
-from imagestore._cli.options import follow_links_option
+from imagestore._cli.options import follow_links_option, ids_option, overwrite_option, parse_ids, region_option
 from imagestore._storage.paths import local_path
 from imagestore._store import ImageStore
 
@@ -31,10 +30,10 @@ def _parse_contrast(ctx: click.Context, param: click.Parameter, text: str) -> st
 @click.command()
 @click.argument("store")
 @click.argument("output")
-@options.ids_option
+@ids_option
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="Show N images chosen at random.")
 @click.option("--seed", type=click.IntRange(0), help="Makes --sample choose the same images each time.")
-@options.region_option()
+@region_option()
 @click.option("--crop", is_flag=True, help="Show the region alone, instead of drawing it on the whole image.")
 @click.option("--caption", metavar="COLUMN", multiple=True, help="Write this column under each id. May be repeated.")
 @click.option("--field", metavar="FIELD", help="Show this field instead of the images.")
@@ -46,7 +45,7 @@ def _parse_contrast(ctx: click.Context, param: click.Parameter, text: str) -> st
 @click.option("--contrast", default="auto", callback=_parse_contrast, help="auto, shared, labels, or BLACK:WHITE.")
 @click.option("--size", type=int, default=128, show_default=True, help="The side of a thumbnail, in pixels.")
 @click.option("--per-row", type=int, help="How many thumbnails make a row.")
-@options.overwrite_option
+@overwrite_option
 @follow_links_option
 def show(
     store: str,
@@ -78,7 +77,7 @@ def show(
         raise PathExistsError(f"{path} exists, so it is left alone. Choose a new path, or pass --overwrite.")
     with ImageStore.open(store, follow_links=follow_links) as opened:
         view = opened if field is None else opened.field(field)
-        wanted = options.parse_ids(view, ids) if ids else None
+        wanted = parse_ids(view, ids) if ids else None
         if sample is not None:
             wanted = (view if wanted is None else view.select(wanted)).sample(sample, seed=seed).ids
         sheet = view.show(wanted, caption=caption or None, **appearance)

@@ -12,7 +12,7 @@ from imagestore._format.compression import Compression
 if TYPE_CHECKING:
     from distributed import Client
 
-    from imagestore._migrate.verify.sources import Comparison
+    from imagestore._migrate.verify.comparison import Comparison
     from imagestore._store import ImageStore
 
 

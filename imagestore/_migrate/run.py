@@ -100,6 +100,7 @@ class _Run:
         self._report = Report(
             store=target.location,
             is_dry_run=target.is_dry_run,
+            is_from_files=target.is_resumable,
             is_compressed=bool(options.compression) and not options.keeps_files,
             keeps_files=options.keeps_files,
         )

@@ -274,6 +274,14 @@ def test_a_failed_commit_stops_the_run_and_is_not_skipped(options, migrate, tmp_
             assert len(store) == 0
 
 
+def test_only_files_are_offered_a_comparison(batches, migrate, caplog):
+    caplog.set_level("INFO", "imagestore")
+    migrate(IMAGES, "objects.zarr")
+    assert "Everything was taken" in caplog.text and "--against" not in caplog.text
+    migrate(batches)
+    assert "--against" in caplog.text
+
+
 def test_verify_takes_nan_as_equal(migrate, tmp_path):
     path = dump(tmp_path / "nan.pkl", np.full((2, 9, 8), np.nan, ">f4"))
     migrate(path)

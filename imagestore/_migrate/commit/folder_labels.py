@@ -93,6 +93,7 @@ def move_folder_labels(transaction: Transaction, new_labels: list[tuple[pa.Array
             transaction.update(ids, {"label": merged}, avoid_deltas=True)
     elif not columns.is_text(data_type := new_labels[0][1]):
         relabelled = pa.concat_arrays([each.cast(ids.type) for each, _ in new_labels])
+        # A table that gives only some images another numbered class corrects the labels, so the others stay.
         is_correction = pc.all(pc.utf8_is_decimal(labels)).as_py() and len(relabelled.unique()) < len(ids)
         if not is_correction and pa.types.is_primitive(data_type):
             transaction.update(ids, {"label": pa.nulls(len(ids), labels.type)}, avoid_deltas=True)
@@ -100,6 +101,7 @@ def move_folder_labels(transaction: Transaction, new_labels: list[tuple[pa.Array
 
 
 def _stored_folders(index: Index) -> dict[Folders, _Stored]:
+    """The folders that the store has images from, as the columns `source` and `key` name them."""
     texts = {field.name for field in index.schema if columns.is_text(field.type)}
     names = [name for name in ("source", "key", "folder", "label", "split") if name in texts]
     stored: dict[Folders, _Stored] = {}
@@ -145,6 +147,7 @@ def _was_judged_by_name(folders: Folders, stored: _Stored, best: FolderRule) -> 
 
 
 def _report_merged(tree: list[Folders], rule: FolderRule, best: FolderRule, findings: Findings) -> None:
+    """Report the classes that `best`, the rule for a new store, tells apart and that `rule` does not."""
     classes: dict[str | None, dict[str, None]] = defaultdict(dict)
     for folders in tree:
         if label := best.label(folders):

@@ -103,33 +103,49 @@ def _note_unlisted(joins: list[_Joined], report: Report) -> None:
 
 def _write_listings(transaction: Transaction, joins: list[_Joined]) -> None:
     """Store which files listed each image. Many data sets give a split or a fold only through such a file's name."""
-    joins = [join for join in joins if join.labels.folder is not None]
+    joins = [join for join in joins if join.labels.folder is not None]  # Labels from Python have no file.
     if all(join.is_listed.all() for join in joins):
         return
     joins = [join for join in joins if not join.is_listed.all() or split_in(recorded_name(join.labels.path))]
     ids, index = joins[0].images["id"].combine_chunks(), transaction.index
-    old = {name: column_or_nulls(index, name, positions_of(index, ids)) for name in ("split", _LISTED_IN)}
+    positions = positions_of(index, ids)
     paths = [path for path, record in label_records(transaction.migration).items() if not record.is_metadata]
-    name_counts = Counter(map(os.path.basename, paths))
-    listings = old[_LISTED_IN].cast(pa.string())
-    splits = np.full(len(ids), None, object)
-    do_splits_overlap = False
+    new = {}
+    if len(paths) > 1 or not joins[0].values:
+        old = column_or_nulls(index, _LISTED_IN, positions).cast(pa.string())
+        if not (listings := _add_listings(old, joins, paths)).equals(old):
+            new[_LISTED_IN] = listings
+    if columns.is_text(index.types.get("split", pa.string())):
+        old = column_or_nulls(index, "split", positions).cast(pa.string())
+        if not (splits := _add_splits(old, joins)).equals(old):
+            new["split"] = splits
+    if new:
+        transaction.update(ids, new, avoid_deltas=True)
+        joins[0].findings.note(f"the names of the files of labels went into {' and '.join(map(repr, new))}")
+
+
+def _add_listings(listings: pa.Array, joins: list[_Joined], all_paths: list[str]) -> pa.Array:
+    """Add each file's name to the images that it lists. A name that several files have gets its folder too."""
+    name_counts = Counter(map(os.path.basename, all_paths))
     for join in joins:
-        name, is_listed = recorded_name(join.labels.path), pa.array(join.is_listed)
-        if split := split_in(name):
-            do_splits_overlap |= bool(set(splits[join.is_listed]) - {None, split})
-            splits[join.is_listed] = split
+        name = recorded_name(join.labels.path)
         if name_counts[name] > 1:
             name = f"{os.path.basename(os.path.dirname(recorded_path(join.labels.path)))}/{name}"
         has_name = pc.match_substring_regex(listings, f"(^|, ){re.escape(name)}(, |$)").fill_null(False)
         longer = pc.binary_join_element_wise(listings, name, ", ").fill_null(name)
-        listings = pc.if_else(pc.and_not(is_listed, has_name), longer, listings)
-    new = {_LISTED_IN: listings} if len(paths) > 1 or not joins[0].values else {}
-    if not do_splits_overlap and columns.is_text(index.types.get("split", pa.string())) and any(splits):
-        new["split"] = pc.coalesce(old["split"].cast(pa.string()), pa.array(splits, pa.string()))
-    if new := {name: values for name, values in new.items() if not values.equals(old[name].cast(pa.string()))}:
-        transaction.update(ids, new, avoid_deltas=True)
-        joins[0].findings.note(f"the names of the files of labels went into {' and '.join(map(repr, new))}")
+        listings = pc.if_else(pc.and_not(pa.array(join.is_listed), has_name), longer, listings)
+    return listings
+
+
+def _add_splits(old: pa.Array, joins: list[_Joined]) -> pa.Array:
+    """Give the images that have no split the one in their file's name, unless the files put an image into two."""
+    splits = np.full(len(old), None, object)
+    for join in joins:
+        if split := split_in(recorded_name(join.labels.path)):
+            if set(splits[join.is_listed]) - {None, split}:
+                return old
+            splits[join.is_listed] = split
+    return pc.coalesce(old, pa.array(splits, pa.string()))
 
 
 def compare_labels(
@@ -148,12 +164,13 @@ def compare_labels(
 def _join(labels: LabelTable, images: pa.Table, migration: dict[str, str]) -> _Joined:
     if labels.is_metadata and labels.folder:
         images = images.filter(pc.starts_with(images[PATH], escape_path(os.path.join(labels.folder, ""))))
+    records = label_records(migration)
     # A column keeps the name that the store has for it.
-    earlier = record_for(labels.path, label_records(migration))
+    earlier = record_for(labels.path, records)
     is_known = recorded_name(labels.path) in label_file_names(migration)
     labels.last_is_label = earlier.last_is_label if earlier else is_known
     # The columns that this file gave the images earlier cannot say which row is whose.
-    record = label_records(migration).get(recorded_path(labels.path))
+    record = records.get(recorded_path(labels.path))
     own = {"id", *(record.columns if record else ())}
     findings = Findings()
     values, is_listed = labels.join(images.select([name for name in images.column_names if name not in own]), findings)

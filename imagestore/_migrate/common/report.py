@@ -59,6 +59,7 @@ def _escape(line: str) -> str:
 class Report:
     store: str
     is_dry_run: bool = False
+    is_from_files: bool = True  # Only files can be compared with the store afterwards.
     images: int = 0
     sources: int = 0
     earlier: int = 0  # This counts the sources that an earlier run finished.
@@ -140,6 +141,7 @@ class Report:
         lines += section("Check these assumptions", self.warnings.lines())
         lines += self.omissions()
         store = f'"{self.store}"' if " " in self.store else self.store  # Every shell reads these quotes.
+        verify_command = f"  imagestore verify {store} --strict --against SOURCE..."
         if self._has_omissions:
             lines.append(
                 f"NOT everything {'would be' if self.is_dry_run else 'was'} taken: keep the files named above."
@@ -149,9 +151,10 @@ class Report:
                 f"Release 0.1 migrated {format_count(self.unaccounted, 'source')} here, and could overlook parts of a "
                 "file. To find out whether it took everything:"
             )
-            lines.append(f"  imagestore verify {store} --strict --against SOURCE...")
+            lines.append(verify_command)
         if self.is_complete and not self.is_dry_run:
             lines.append(f"Everything was taken{exceptions_clause(self.excepted)}.")
-            lines.append(f"Before you delete the sources, compare every {'byte' if self.keeps_files else 'pixel'}:")
-            lines.append(f"  imagestore verify {store} --strict --against SOURCE...")
+            if self.is_from_files:
+                unit = "byte" if self.keeps_files else "pixel"
+                lines += [f"Before you delete the sources, compare every {unit}:", verify_command]
         return "\n".join([*lines, "Nothing was written."] if self.is_dry_run else lines)

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from imagestore._base.arrays import Array as Array
 from imagestore._codecs.encoded import EncodedCodec
 from imagestore._codecs.records import HEADER, ImageFile
 from imagestore._format.field import MAIN_FIELD
 from imagestore._migrate.common.limits import PixelBudget
 from imagestore._write.distributed.spooled import SpooledImages
 
-Array = NDArray[Any]
 Column = Any  # It has one value for each row, as a list, a range, a NumPy array or an Arrow array.
 
 _MAX_LINES_LEFT_OUT = 100

@@ -1,25 +1,23 @@
-"""`verify --against`: decode the sources again, as they were migrated, and compare every pixel, or byte, and label."""
+"""Decodes the sources again, as they were migrated, and compares every pixel, or byte, and label."""
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 
 from imagestore._base.errors import MissingExtraError, SourceError
 from imagestore._base.progress import progress_bar
 from imagestore._base.text import format_count
-from imagestore._format.compression import ORIGINAL, is_lossy
 from imagestore._format.field import MAIN_FIELD
 from imagestore._migrate.commit.columns import column_losses
 from imagestore._migrate.commit.compare import differing_ids
 from imagestore._migrate.commit.folder_labels import folder_rule
 from imagestore._migrate.commit.migrated import Difference, MigratedImages
 from imagestore._migrate.commit.target import compressions_of, migration_of, source_table_of
-from imagestore._migrate.common.inventory import list_names
+from imagestore._migrate.common.folder_rule import FolderRule, Folders
 from imagestore._migrate.common.options import Options
-from imagestore._migrate.common.report import GroupedMessages, exceptions_clause, section
 from imagestore._migrate.common.types import Findings, Source
 from imagestore._migrate.decode.source import DecodedSource, decode_sources
 from imagestore._migrate.decode.survey import survey_sources
@@ -28,77 +26,9 @@ from imagestore._migrate.find.sources import escape_path, find_sources
 from imagestore._migrate.pair.doubtful_masks import DoubtfulMasks
 from imagestore._migrate.pair.recorded import RecordedPairs
 from imagestore._migrate.verify.annotations import AnnotationCheck
+from imagestore._migrate.verify.comparison import Comparison
 from imagestore._migrate.verify.labels import LabelFiles
 from imagestore._store import ImageStore, selection_of
-
-
-@dataclass
-class Comparison:
-    """The result of `compare`. Each list has one line for each source, which starts with its path."""
-
-    compression: str | None = None
-    images: int = 0  # This counts the images that are equal.
-    sources: int = 0  # This counts the sources whose images are all equal.
-    mismatching: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)  # These are gone from a folder that was given.
-    never_migrated: list[str] = field(default_factory=list)  # This includes those migrated in part.
-    left_out: GroupedMessages = field(default_factory=GroupedMessages)
-    excepted: set[str] = field(default_factory=set)
-    others: int = 0  # This counts the store's sources that were not asked about.
-    label_files: list[str] = field(default_factory=list)  # These were compared.
-    other_label_files: list[str] = field(default_factory=list)  # These are gone, or are for other sources.
-    has_unlisted_fields: bool = False  # Some companions lie outside the sources, so their folders were not listed.
-    # The folders give these columns, and the store lacks them for this reason.
-    only_in_folders: dict[str, Difference] = field(default_factory=dict)
-
-    @property
-    def ok(self) -> bool:
-        """Whether images were compared, and the store has all those that the sources give."""
-        return self.images > 0 and not self._has_differences
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether the store matches the sources, and nothing in them was left behind."""
-        return self.ok and not self.left_out
-
-    @property
-    def _has_differences(self) -> bool:
-        return bool(self.mismatching or self.missing or self.never_migrated)
-
-    @property
-    def _heading(self) -> str:
-        if is_lossy(self.compression):
-            return f"Equal once encoded with the lossy {self.compression}"
-        return "Equal in every byte" if self.compression == ORIGINAL else "Equal in every pixel"
-
-    def add_findings(self, name: str, findings: Findings) -> None:
-        self.left_out.add(name, dict.fromkeys(findings.left_out))
-        self.excepted |= findings.excepted
-
-    def __str__(self) -> str:
-        lines = [f"{self._heading}: {format_count(self.images, 'image')} from {format_count(self.sources, 'source')}."]
-        if self.label_files:
-            lines.append(f"Labels were compared with {list_names(self.label_files, len(self.label_files))}.")
-        if others := self.other_label_files:
-            lines.append(f"Not compared: the labels in {list_names(others, len(others))}.")
-        if self.has_unlisted_fields:
-            lines.append("Not compared: any other files in the fields' folders. Name those too before you delete them.")
-        if self.others:
-            lines.append(f"Not compared: {format_count(self.others, 'other source')} of this store.")
-        lines += section("These sources differ from the store", self.mismatching)
-        lines += section("These sources were migrated and are now missing", self.missing)
-        lines += section("These sources were never migrated, or only in part", self.never_migrated)
-        lines += section("These contents are not in the store", self.left_out.lines())
-        if self._has_differences:
-            lines.append("The store does NOT match the sources. Keep them.")
-        elif not self.images:
-            lines.append("NOTHING was compared, since these sources hold no images. Name those that were migrated.")
-        elif self.left_out:
-            lines.append("The store holds the images of these sources, but not all that is in them.")
-        else:
-            lines.append("The store holds every image of these sources.")
-            lines.append(f"Everything was taken{exceptions_clause(self.excepted)}.")
-        return "\n".join(lines)
 
 
 def compare(
@@ -148,19 +78,17 @@ def compare(
                 else:
                     result.never_migrated.append(status.source.path)
 
+        only_in_folders: dict[str, Difference] = {}  # The folders give these columns, and the store lacks them.
         for _, start in decode_sources(sources_to_compare()):
             status = waiting.popleft()
             try:
                 batches, findings = start()
                 decoded = annotations.watch(status.source, batches), findings
-                bar.update(_compare_source(status, decoded, migrated, result))
+                bar.update(_compare_source(status, decoded, migrated, result, only_in_folders))
             except (SourceError, MissingExtraError) as error:
                 is_done = status.entry is not None and status.entry.is_done
                 (result.mismatching if is_done else result.never_migrated).append(str(error))
-        for name, why in sorted(result.only_in_folders.items()):
-            values = set(map(rule.split if name == "split" else rule.label, survey.tree))
-            if len(values - {None}) > 1:  # One folder above all the images says nothing about any of them.
-                result.left_out.add("folders", [why.value.format(name)])
+        _report_folder_columns(only_in_folders, rule, survey.tree, result)
         doubtful.report(result.add_findings)
         result.has_unlisted_fields = pairs.has_unseen_companions
         result.never_migrated = pairs.explain(result.never_migrated)
@@ -175,7 +103,13 @@ def compare(
     return result
 
 
-def _compare_source(status: SourceStatus, decoded: DecodedSource, migrated: MigratedImages, result: Comparison) -> int:
+def _compare_source(
+    status: SourceStatus,
+    decoded: DecodedSource,
+    migrated: MigratedImages,
+    result: Comparison,
+    only_in_folders: dict[str, Difference],
+) -> int:
     """Compare one source with the store, add the outcome to `result`, and return how many images it gave."""
     source, entry = status.source, status.entry
     assert entry is not None
@@ -197,7 +131,7 @@ def _compare_source(status: SourceStatus, decoded: DecodedSource, migrated: Migr
         if len(batch_ids) == len(batch):
             for name, why in migrated.column_differences(status, batch_ids, batch).items():
                 if why in (Difference.FOLDER_NOT_NAMED, Difference.FOLDER_NOT_STORED):
-                    result.only_in_folders.setdefault(name, why)
+                    only_in_folders.setdefault(name, why)
                 else:
                     differences[name, why] = None
         count += len(batch)
@@ -223,6 +157,15 @@ def _compare_source(status: SourceStatus, decoded: DecodedSource, migrated: Migr
     findings.left_out += status.left_out()
     result.add_findings(source.name, findings)
     return count
+
+
+def _report_folder_columns(
+    lacking: dict[str, Difference], rule: FolderRule, tree: Iterable[Folders], result: Comparison
+) -> None:
+    for name, why in sorted(lacking.items()):
+        values = set(map(rule.split if name == "split" else rule.label, tree))
+        if len(values - {None}) > 1:  # One folder above all the images says nothing about any of them.
+            result.left_out.add("folders", [why.value.format(name)])
 
 
 def _report_unmatched(source_table: SourceTable, given: Sequence[str | os.PathLike[str]], result: Comparison) -> None:
