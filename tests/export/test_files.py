@@ -22,8 +22,7 @@ from imagestore import DamagedStoreError, Field, ImageStore, ImageStoreError
 from imagestore._ops.export.file_names import FileNames
 from tests.export.support import FORMATS, contents, csv_rows, dest_of, read_back, run
 from tests.kinds import assert_same, random_images
-from tests.migrate.helpers import encode, write
-from tests.migrate.test_containers import tar
+from tests.migrate.helpers import encode, tar, write
 from tests.migrate.test_original import photo
 
 pytestmark = pytest.mark.usefixtures("small_batches")

@@ -3,6 +3,8 @@
 import io
 import pickle
 import struct
+import tarfile
+import zipfile
 import zlib
 
 import numpy as np
@@ -51,6 +53,24 @@ def idx(array):
     return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype("u1").tobytes()
 
 
+def tar(members, mode="w"):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def zip_(members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
 def assert_holds(store, images):
     assert len(store) == len(images)
     for id_, image in zip(store.ids.tolist(), images, strict=True):
@@ -65,3 +85,9 @@ def run(*arguments):
     """The command's exit code and all that it printed."""
     result = CliRunner().invoke(commands, [str(argument) for argument in arguments], catch_exceptions=False)
     return result.exit_code, result.output
+
+
+def succeeds(*arguments):
+    code, output = run(*arguments)
+    assert code == 0, output
+    return output

@@ -28,8 +28,8 @@ from imagestore._migrate.decode.containers import formats
 from imagestore._write.transaction import Transaction
 from tests.links import make_link
 from tests.migrate import helpers
-from tests.migrate.helpers import A, assert_holds, column, dump, encode, idx, pixels, write
-from tests.migrate.test_containers import CONTAINERS, hdf5, parquet, saved, tar, zip_
+from tests.migrate.helpers import A, assert_holds, column, dump, encode, idx, pixels, tar, write, zip_
+from tests.migrate.test_containers import CONTAINERS, hdf5, parquet, saved
 
 EXTRA = pixels(10, 12, 3, seed=7)
 HAS_AVIF = "avif" in features.get_supported_modules()

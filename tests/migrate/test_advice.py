@@ -22,9 +22,9 @@ import pytest
 import imagestore
 from imagestore import ImageStore, ImageStoreError
 from imagestore._cli import commands
-from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels, write
+from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels, tar, write
 from tests.migrate.test_accounting import merged_palette, run, tiff
-from tests.migrate.test_containers import saved, tar
+from tests.migrate.test_containers import saved
 
 
 @pytest.mark.slow

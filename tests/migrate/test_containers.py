@@ -6,8 +6,6 @@ import io
 import lzma
 import pickle
 import random
-import tarfile
-import zipfile
 import zlib
 
 import h5py
@@ -24,7 +22,7 @@ from imagestore._migrate.decode.source import decode_source
 from imagestore._migrate.find.sources import find_sources
 from tests.kinds import zarr_3
 from tests.memory import traced
-from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, idx, pixels, run, write
+from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, idx, pixels, run, tar, write, zip_
 
 
 def saved(save):
@@ -44,26 +42,6 @@ def hdf5(datasets, **options):
 
 def parquet(columns, **options):
     return saved(lambda buffer: pq.write_table(pa.table(columns), buffer, **options))
-
-
-def tar(members):
-    def save(buffer):
-        with tarfile.open(fileobj=buffer, mode="w") as archive:
-            for name, data in members.items():
-                info = tarfile.TarInfo(name)
-                info.size = len(data)
-                archive.addfile(info, io.BytesIO(data))
-
-    return saved(save)
-
-
-def zip_(members):
-    def save(buffer):
-        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, data in members.items():
-                archive.writestr(name, data)
-
-    return saved(save)
 
 
 def object_array(items):

@@ -20,7 +20,7 @@ import imagestore
 from imagestore import Field, ImageStore, ImageStoreError
 from imagestore._migrate.commit import committer
 from tests.links import make_link
-from tests.migrate.helpers import assert_holds, column, dump, encode, pixels, run, write
+from tests.migrate.helpers import assert_holds, column, dump, encode, pixels, run, succeeds, write
 from tests.samples import SAMPLES, needs_samples
 
 X = pixels(5, 10, 12, 3)
@@ -69,12 +69,6 @@ def npy(array):
     out = io.BytesIO()
     np.save(out, array)
     return out.getvalue()
-
-
-def succeeds(*arguments):
-    code, output = run(*arguments)
-    assert code == 0, output
-    return output
 
 
 def fails(*arguments):

@@ -1,9 +1,6 @@
 """Labels and splits from folders, which the whole tree decides."""
 
-import io
 import shutil
-import tarfile
-import zipfile
 
 import pytest
 
@@ -11,7 +8,7 @@ from imagestore import ImageStore
 from imagestore._migrate import compare_with_sources
 from imagestore._migrate.commit import folder_labels
 from imagestore._migrate.common.folder_rule import FolderRule
-from tests.migrate.helpers import A, column, dump, encode, pixels, run, write
+from tests.migrate.helpers import A, column, dump, encode, pixels, run, tar, write, zip_
 
 # Each tree maps a folder to its label and its split.
 TREES = {
@@ -58,24 +55,6 @@ def make(root, names, prefix=""):
     return root
 
 
-def tar(members, mode="w"):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode=mode) as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return buffer.getvalue()
-
-
-def zipped(members):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return buffer.getvalue()
-
-
 def by_folder(path):
     """Each folder's label and split, which all its images must share."""
     with ImageStore.open(path) as store:
@@ -95,7 +74,7 @@ def test_the_tree_decides(name, form, tmp_path):
     if form == "folders":
         make(root, TREES[name])
     elif form == "zip":
-        write(root / "all.zip", zipped(files))
+        write(root / "all.zip", zip_(files))
     else:
         for number, (member, data) in enumerate(files.items()):
             write(root / f"{number}.tgz", tar({member: data}, "w:gz"))
@@ -109,7 +88,7 @@ def test_the_tree_decides(name, form, tmp_path):
 
 
 def test_an_archive_of_class_archives(migrate, tmp_path):
-    inner = {"n01.tar": tar({"1.png": encode(A[0])}), "n02.zip": zipped({"2.png": encode(A[1])})}
+    inner = {"n01.tar": tar({"1.png": encode(A[0])}), "n02.zip": zip_({"2.png": encode(A[1])})}
     assert column(migrate(write(tmp_path / "all.tar", tar(inner))), "label") == ["n01", "n02"]
 
 

@@ -12,9 +12,9 @@ import tifffile
 
 from imagestore import ImageStoreError
 from imagestore._migrate.common import limits
-from tests.migrate.helpers import encode, png, write
+from tests.migrate.helpers import encode, png, write, zip_
 from tests.migrate.test_accounting import run
-from tests.migrate.test_containers import parquet, saved, zip_
+from tests.migrate.test_containers import parquet, saved
 
 
 def gif(frames, side):

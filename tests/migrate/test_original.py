@@ -14,9 +14,9 @@ from PIL import Image, ImageOps
 
 from imagestore import ImageStore, ImageStoreError
 from imagestore._migrate.commit import committer
-from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels, png, write
+from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels, png, succeeds, tar, write
 from tests.migrate.test_accounting import merged_palette, run, tiff
-from tests.migrate.test_containers import saved, tar
+from tests.migrate.test_containers import saved
 
 ORIGINAL = ("--compression", "original")
 
@@ -42,12 +42,6 @@ def folder(files, name="in"):
     for number, data in enumerate(files):
         write(Path(name, str(number)), data)
     return name
-
-
-def succeeds(*arguments):
-    code, said = run(*arguments)
-    assert code == 0, said
-    return said
 
 
 def stored_files(path="store", field="image"):

@@ -16,8 +16,7 @@ from imagestore._migrate import compare_with_sources
 from imagestore._migrate.commit import committer
 from imagestore._migrate.commit.target import source_table_of
 from tests.kinds import zarr_3
-from tests.migrate.helpers import A, assert_holds, column, dump, encode, pixels, run, write
-from tests.migrate.test_containers import tar
+from tests.migrate.helpers import A, assert_holds, column, dump, encode, pixels, run, tar, write
 
 IMAGES = pixels(12, 10, 12)
 

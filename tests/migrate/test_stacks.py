@@ -8,9 +8,9 @@ import zarr
 from PIL import Image
 
 from imagestore import ImageStoreError
-from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels, run, write
+from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels, run, tar, write
 from tests.migrate.test_accounting import HAS_AVIF, tiff
-from tests.migrate.test_containers import hdf5, tar
+from tests.migrate.test_containers import hdf5
 
 STACK = pixels(20, 10, 12, dtype="u2")
 
