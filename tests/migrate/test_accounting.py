@@ -302,6 +302,7 @@ def test_the_verdict_names_a_time_zone_that_is_not_kept(tmp_path, place, contain
     assert "Everything was taken" in said and ("except time zones" in said) == bool(zone), said
 
 
+@pytest.mark.parametrize("is_sibling", [True, False])
 @pytest.mark.parametrize(
     ("has_keys", "name", "verdict"),
     [
@@ -310,11 +311,13 @@ def test_the_verdict_names_a_time_zone_that_is_not_kept(tmp_path, place, contain
         (True, None, "matched by order rather than by key"),
     ],
 )
-def test_the_index_of_a_series_of_labels_is_not_dropped_in_silence(tmp_path, has_keys, name, verdict):
+def test_the_index_of_a_series_of_labels_is_not_dropped_in_silence(tmp_path, has_keys, name, verdict, is_sibling):
     ids = [30, 10, 20, 60, 50, 40]
     dump(tmp_path / "in" / "X.pickle", dict(zip(ids, A, strict=True)) if has_keys else A)
-    dump(tmp_path / "in" / "y.pickle", pd.Series(range(6), pd.Index(sorted(ids), name=name)))
-    code, said = run("migrate", tmp_path / "in", tmp_path / "store", "--strict")
+    labels = tmp_path / ("in/y.pickle" if is_sibling else "y.pickle")
+    dump(labels, pd.Series(range(6), pd.Index(sorted(ids), name=name)))
+    flags = [] if is_sibling else ["--labels", labels]
+    code, said = run("migrate", tmp_path / "in", tmp_path / "store", "--strict", *flags)
     assert verdict in said and code == int(has_keys or bool(name)), said
 
 

@@ -124,6 +124,17 @@ def test_cells_that_become_one_number_are_reported(migrate, tmp_path, caplog):
     assert "the spelling of cells such as '250.1' and '250.10'" in caplog.text
 
 
+def test_a_label_does_not_stand_in_for_a_missing_pixel(migrate, tmp_path):
+    write(tmp_path / "f", csv(["label", *NAMES[:19]], np.c_[Y, ROWS[:, :19]]).encode())
+    with pytest.raises(ImageStoreError, match=r'19 numeric columns from .*--images "label:pixel18"'):
+        migrate(tmp_path / "f", shape="4x5")
+    assert migrate(tmp_path / "f", shape="4x5", images="label:pixel18")[0][0, 0] == Y[0]
+    table = pa.table({"label": [1, 2], "p0": [3, 4], "p1": [5, 6], "p2": [7, None]})
+    pq.write_table(table, tmp_path / "g", row_group_size=1)
+    _, said = run("migrate", tmp_path / "g", tmp_path / "gap", "--shape", "1x3")
+    assert "2 numeric columns from 'p0' to 'p1'" in said and "Everything was taken" not in said
+
+
 def test_any_numeric_table_gives_rows(migrate):
     table = pa.table({"id": [7, 8], "length": [0.5, 1.5], "legs": [4, 2], "kind": ["cat", "hen"], "target": [0, 1]})
     store = migrate(table, shape="1x2")

@@ -35,6 +35,14 @@ def pixel_columns(numeric: Sequence[str], options: Options) -> list[str]:
         series[_NUMBER.sub("#", name)].append(name)
     fitting = [names for pattern, names in series.items() if len(names) == size and "#" in pattern]
     unnamed = [name for name in numeric if not _NOT_PIXELS.fullmatch(name)]
+    if len(numeric) == size > len(unnamed) > 1 and unnamed in series.values():  # A label must not fill the gap.
+        raise NoImagesError(
+            f"has {len(unnamed):,} numeric columns from {unnamed[0]!r} to {unnamed[-1]!r}, and --shape {shape} needs "
+            f"{size:,}.",
+            "Look for one that is missing or empty. If every numeric column holds pixels, pass "
+            f'--images "{numeric[0]}:{numeric[-1]}".',
+            flag="--shape",
+        )
     for chosen in (*(fitting if len(fitting) == 1 else ()), list(numeric), unnamed):
         if len(chosen) == size:
             return _in_order(chosen)

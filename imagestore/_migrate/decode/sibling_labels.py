@@ -19,6 +19,7 @@ from imagestore._migrate.decode.structures.values import ARRAYS
 from imagestore._migrate.find import names
 from imagestore._migrate.label.join import LabelTable
 from imagestore._migrate.label.name_variants import ID_HEADER
+from imagestore._migrate.label.order import SERIES_NOT_MATCHED
 from imagestore._migrate.pair.doubtful_masks import MASK_ADVICE
 
 
@@ -73,10 +74,7 @@ def add_labels(table: ImageTable, context: StreamContext, options: Options, *, w
             context.findings.leave_out(f"{name}, whose {count:,} labels do not line up with {len(table):,} images")
             return
         if table.keys is not None and SERIES_INDEX in sibling.findings.excepted:
-            context.findings.leave_out(
-                f"the index of the Series in {name}, whose labels were matched by order rather than by key; "
-                "save series.to_dict() to match them by key"
-            )
+            context.findings.leave_out(SERIES_NOT_MATCHED)
         for column, values in aligned.items():
             table.add(column, values)
         context.findings.labels_from.append(path)

@@ -13,6 +13,7 @@ from imagestore._base.text import format_count
 from imagestore._migrate.common import columns
 from imagestore._migrate.common.errors import prefix_errors
 from imagestore._migrate.common.folder_rule import split_in
+from imagestore._migrate.common.inventory import SERIES_INDEX
 from imagestore._migrate.common.types import Array, Findings
 from imagestore._migrate.label.captions import as_one_value, namesake_of
 from imagestore._migrate.label.name_variants import ID_HEADER, SUFFIX, as_text, check_folders, name_variants
@@ -78,7 +79,7 @@ class LabelTable:
                 if columns.is_text(values.type) and (odd := first_non_number(values.drop_null().to_pylist())):
                     findings.note(f"the column {name!r} was kept as text, since {odd!r} is not a plain number")
             if match is None:
-                table = match_by_order(table, images, findings)
+                table = match_by_order(table, images, findings, had_index=SERIES_INDEX in self.findings.excepted)
                 rows = pa.array(is_meant.cumsum() - 1, mask=~is_meant)
             else:
                 rows = pc.subtract(match.rows, first_row)

@@ -16,6 +16,9 @@ from imagestore._migrate.find.names import image_files_for
 from imagestore._migrate.find.sources import escape_path
 from imagestore._migrate.label.name_variants import ID_HEADER, PATH, SUFFIX, as_text, without_leading_zeros
 
+SERIES_NOT_MATCHED = (
+    "the index of its pandas Series of labels, which were matched by order rather than by key (save series.to_dict())"
+)
 _IF_IN_ORDER = "if the rows are in the images' order, give the column another name."
 
 
@@ -40,13 +43,20 @@ def _images_pointed_to(name: str, folder: str, images: pa.Table) -> Iterator[pa.
     yield pc.starts_with(images[PATH], escape_path(os.path.join(folder, "")))
 
 
-def match_by_order(table: dict[str, pa.Array], images: pa.Table, findings: Findings) -> dict[str, pa.Array]:
-    """The table with a row for each image. Only the rows of one array or list have an order that can be relied on."""
+def match_by_order(
+    table: dict[str, pa.Array], images: pa.Table, findings: Findings, *, had_index: bool
+) -> dict[str, pa.Array]:
+    """The table with a row for each image. Only the rows of one array or list have an order that can be relied on.
+
+    `had_index` says that the labels were a pandas Series, whose index may have named the images.
+    """
     is_one_row = all(len(values) == 1 and columns.is_list(values.type) for values in table.values())
     if is_one_row and all(1 < len(images) == len(values.flatten()) for values in table.values()):
         table = {name: values.flatten() for name, values in table.items()}  # MATLAB keeps a vector as one row.
     _require_in_order(table, images)
     findings.note("labels were matched to the images by their order")
+    if had_index and _example_name(images) is not None:
+        findings.leave_out(SERIES_NOT_MATCHED)
     for name, values in table.items():
         if ID_HEADER.fullmatch(name) and _is_shuffled_count(values):
             findings.leave_out(

@@ -49,10 +49,7 @@ class FieldMembers:
             yield images[0][0], f"is one of several images ({names}). Choose the main one with --images."
             return
         elif any(len(found) > 1 for found in fields.values()):
-            yield (
-                images[0][0],
-                f"has too many partners, among {names}. Give --field the member's extension too.",
-            )
+            yield images[0][0], f"has too many partners ({names}). Give --field the member's extension too."
             return
         elif unreadable := [member for member in taken if isinstance(member[1], str)]:
             yield from unreadable
