@@ -235,7 +235,7 @@ def test_archives_give_classes_splits_and_sibling_labels(pack, migrate, tmp_path
 )
 @pytest.mark.slow
 def test_large_sources_are_streamed(kind, tmp_path, monkeypatch):
-    for module in ("decode.structures.table", "decode.containers.parquet"):
+    for module in ("decode.structures.batches", "decode.containers.parquet"):
         monkeypatch.setattr(f"imagestore._migrate.{module}.STREAMED_BYTES", 200_000)
     images = pixels(400, 200, 200)
     data = {
