@@ -3,6 +3,7 @@
 from pathlib import PureWindowsPath
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -261,3 +262,8 @@ def test_another_file_named_meta_does_not_stop_a_batch(migrate, tmp_path):
     dump(tmp_path / "in" / "train", {"data": pixels(2, 192), "fine_labels": [1, 0]})
     write(tmp_path / "in" / "meta", b"Taken in May.\n")
     assert len(migrate(tmp_path / "in", skip_errors=True)) == 2
+
+
+def test_a_table_of_labels_may_have_any_number_of_columns(migrate):
+    labels = pa.table({f"gene{number}": Y for number in range(300)})
+    assert column(migrate(A, labels=labels), "gene299") == Y

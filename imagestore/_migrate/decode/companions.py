@@ -38,7 +38,7 @@ def decode_with_companions(
     # A key that comes from a file's name must be the same on both sides.
     files = [Companion(name, file._replace(name=source.name, folders=())) for name, file in source.companions]
     streams = [_read(decode, companion, options, findings, is_single=is_single) for companion in files]
-    differences: dict[str, object] = {}
+    differences: dict[str, object] = {}  # A field's keys must all differ from the images' keys in the same way.
     for batch in chain(first, batches):
         fields = {}
         keys = columns.texts_of(batch.keys)
@@ -46,11 +46,11 @@ def decode_with_companions(
             found = list(islice(stream, len(batch)))
             if len(found) < len(batch):
                 raise SourceError(f"{source.path}: has more images than its partner, {file.path}.")
-            for key, (own_key, _) in zip(keys, found, strict=True):
-                difference = () if is_single else _difference(key, own_key)
+            for key, (partner_key, _) in zip(keys, found, strict=True):
+                difference = () if is_single else _difference(key, partner_key)
                 if difference is None or difference != differences.setdefault(name, difference):
                     raise SourceError(
-                        f"{source.path}: has the image {key} where its partner, {file.path}, has {own_key}.",
+                        f"{source.path}: has the image {key} where its partner, {file.path}, has {partner_key}.",
                         "Give both the same images in the same order, or unpack them into folders.",
                     )
             fields[name] = [image for _, image in found]
@@ -80,9 +80,9 @@ def _read(
 def _start(
     decode: DecodeFile, companion: Companion, options: Options, *, is_single: bool
 ) -> tuple[Iterator[DecodedBatch], Findings]:
-    """Start to decode a companion. Where an array's axes are in doubt, the image's own say what to try next.
+    """Start to decode a companion. If its axes are in doubt, try it as grey and with the image's --shape and --layout.
 
-    A wrong reading gives another count or size than the image has, so it cannot pass.
+    Trying is safe, since a wrong reading gives another count or size than the image has, and is then refused.
     """
     plain = replace(field_options(options, companion.field), ids=options.ids)
     as_grey = replace(plain, layout="HW", shape=options.shape if len(options.shape or ()) == 2 else None)
@@ -102,11 +102,13 @@ def _start(
     raise errors[0]
 
 
-def _difference(key: str, own_key: str) -> tuple[object, ...] | None:
+def _difference(key: str, partner_key: str) -> tuple[object, ...] | None:
     """How partners' keys differ, as images/a/1.jpg and masks/a/1_mask.png do. It is None if they are no partners."""
-    if key == own_key:
+    if key == partner_key:
         return ()
-    name, own_name = relative_name(key), relative_name(own_key)
-    tops = name.folders[:1], own_name.folders[:1]
-    rules = best_rules([name._replace(folders=name.folders[1:])], [own_name._replace(folders=own_name.folders[1:])])
+    name, partner_name = relative_name(key), relative_name(partner_key)
+    tops = name.folders[:1], partner_name.folders[:1]
+    rules = best_rules(
+        [name._replace(folders=name.folders[1:])], [partner_name._replace(folders=partner_name.folders[1:])]
+    )
     return (rules[0], None if tops[0] == tops[1] else tops) if rules else None

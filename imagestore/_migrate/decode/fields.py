@@ -14,10 +14,11 @@ from imagestore._format.compression import ORIGINAL
 from imagestore._migrate.common.errors import prefix_errors, prefixed_error
 from imagestore._migrate.common.options import Options, format_option
 from imagestore._migrate.common.types import Array, Column, DecodedBatch, Findings, KeptFile, Origin, Pixels
-from imagestore._migrate.decode.pictures.convert import Picture, resize_nearest
+from imagestore._migrate.decode.pictures.convert import resize_nearest
 from imagestore._migrate.decode.pictures.finish import finish_picture
 from imagestore._migrate.decode.pictures.formats import decode_pictures
 from imagestore._migrate.decode.pictures.kept import as_png_file, fits_png
+from imagestore._migrate.decode.pictures.picture import Picture
 from imagestore._migrate.decode.structures.axes import image_axes
 from imagestore._migrate.decode.structures.batches import batches_of
 from imagestore._migrate.decode.structures.normalise import normalise

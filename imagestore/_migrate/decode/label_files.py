@@ -20,6 +20,7 @@ from imagestore._migrate.decode.containers import compressed
 from imagestore._migrate.decode.containers.document import ImageStream, StreamContext
 from imagestore._migrate.decode.containers.formats import read_documents
 from imagestore._migrate.decode.containers.unsupported import is_text_file
+from imagestore._migrate.decode.pickles import ColumnDict
 from imagestore._migrate.decode.structures.normalise import normalise
 from imagestore._migrate.decode.structures.values import ARRAYS, describe_value, with_text_keys
 from imagestore._migrate.find.fingerprint import checksum_of_bytes
@@ -152,7 +153,7 @@ def _as_columns(value: Any) -> dict[str, Column]:
     if isinstance(value, dict):
         items = {name: _flatten(normalise(item)) for name, item in with_text_keys(value).items()}
         names_images = len(items) > _MAX_COLUMNS or any(name.lower().endswith(IMAGE_SUFFIXES) for name in items)
-        if not names_images and all(map(_is_column, items.values())):
+        if (isinstance(value, ColumnDict) or not names_images) and all(map(_is_column, items.values())):
             return items
         return {"key": list(value), "label": list(items.values())}
     if not _is_column(value):

@@ -19,8 +19,8 @@ from imagestore._migrate.common.types import DecodedBatch, Findings, Source
 from imagestore._migrate.common.vocabulary import IMAGE_SUFFIXES
 from imagestore._migrate.decode.containers.document import StreamContext
 from imagestore._migrate.decode.containers.formats import read_documents
+from imagestore._migrate.decode.documents import folder_columns
 from imagestore._migrate.decode.pickles import load_pickles
-from imagestore._migrate.decode.source import folder_columns
 from imagestore._migrate.decode.structures.axes import image_axes
 from imagestore._migrate.decode.structures.batches import batches_of
 from imagestore._migrate.decode.structures.recognise import find_tables
@@ -63,6 +63,7 @@ def decode_small_files(sources: Sequence[Source], options: Options) -> DecodedSm
         axes = image_axes(items[image].shape, options)
     except Exception:
         return None
+    # Every item but the image must have become a column, so that these names line up with the items.
     names = [*table.columns]
     if isinstance(first, dict) and "id" in first:
         column_items = [number for number in range(len(items)) if number != image]
@@ -82,7 +83,7 @@ def decode_small_files(sources: Sequence[Source], options: Options) -> DecodedSm
             rows.append(items)
             checksums.append(checksum_of_bytes(data))
     except Exception:
-        pass
+        pass  # The files before this one are still good.
     if not rows:
         return None
     values: list[Any] = [*map(list, zip(*rows, strict=True))]

@@ -2,27 +2,19 @@
 
 import contextlib
 import os
-import tarfile
-import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import IO, BinaryIO, cast
 
 import pyarrow.compute as pc
 
 from imagestore._base.errors import SourceError
 from imagestore._migrate.common import columns, limits
-from imagestore._migrate.common.folder_rule import ARCHIVE_SUFFIX, Folders, member_folders
+from imagestore._migrate.common.folder_rule import Folders, member_folders
 from imagestore._migrate.common.options import Options
-from imagestore._migrate.common.signatures import ZIP
 from imagestore._migrate.common.types import Source
 from imagestore._migrate.common.vocabulary import IMAGE_SUFFIXES, TEXT_FILE
-from imagestore._migrate.decode.containers import compressed
-from imagestore._migrate.decode.containers.archives import is_tar
-from imagestore._migrate.decode.containers.unsupported import check_not_known_unsupported
+from imagestore._migrate.decode.containers.member_names import member_names
 from imagestore._migrate.decode.label_files import read_label_file
-from imagestore._migrate.decode.pickles import torch_folder
 from imagestore._migrate.find.names import is_clutter
 from imagestore._migrate.find.sources import escape_path
 from imagestore._migrate.label.join import FILE_NAME, LabelTable
@@ -31,7 +23,6 @@ from imagestore._migrate.pair.doubtful_masks import MASK_ADVICE
 _METADATA_NAMES = frozenset({"metadata.csv", "metadata.jsonl", "metadata.parquet"})  # These are Hugging Face's.
 # Names are only a hint here. A folder of text files is no class, and there is no need to open a million pickles.
 _NOT_ARCHIVES = (*IMAGE_SUFFIXES, ".pkl", ".pickle", ".npy", ".npz", ".pt", ".pth", ".parquet", ".h5")
-_MAX_FLAT_MEMBERS = 256  # A tar that starts with this many files outside any folder is not read to its end.
 
 
 @dataclass
@@ -106,62 +97,10 @@ def _folders_in_file(source: Source, options: Options, is_migrated: Callable[[So
     limit = None if options.trust else limits.expanded_limit(source.size)
     # Whatever is wrong with the file is reported when it is decoded.
     with contextlib.suppress(Exception), open(source.path, "rb") as file:
-        for number, member in enumerate(_member_names(file, limit)):
+        for number, member in enumerate(member_names(file, limit)):
             if number == 0 and member and is_migrated(source):
                 return []
             *parents, name = member.split("/")
             if not TEXT_FILE.search(name) and not any(map(is_clutter, (*parents, name))):
                 found[member_folders(member)] = None
     return list(found)
-
-
-def _member_names(stream: IO[bytes], limit: int | None, depth: int = 0) -> Iterator[str]:
-    """The paths of the files in an archive and in the archives inside it, or only "" for any other file."""
-    head = stream.read(tarfile.BLOCKSIZE)
-    stream.seek(0)
-    compression = compressed.compression_of(head)
-    if depth > limits.MAX_CONTAINER_DEPTH:
-        return
-    if is_tar(head) or head.startswith(ZIP):
-        flat = 0
-        for name, open_member in _tar_members(stream) if is_tar(head) else _zip_members(stream):
-            if ARCHIVE_SUFFIX.search(name):
-                with open_member() as member:
-                    yield from (f"{name}/{inner}" for inner in _member_names(member, limit, depth + 1))
-            else:
-                yield name
-            flat = flat + 1 if flat >= 0 and "/" not in name and not ARCHIVE_SUFFIX.search(name) else -1
-            if flat == _MAX_FLAT_MEMBERS and is_tar(head):
-                return
-    elif compression and compression != "zlib":
-        with compressed.decompress(cast(BinaryIO, stream), compression, limit) as inner_stream:
-            yield from _member_names(inner_stream, limit, depth + 1)
-    else:
-        if not depth:
-            check_not_known_unsupported(head)  # A folder of such files is no class.
-        yield ""
-
-
-_Member = tuple[str, Callable[[], IO[bytes]]]
-
-
-def _tar_members(stream: IO[bytes]) -> Iterator[_Member]:
-    with tarfile.open(fileobj=stream, mode="r:") as archive:
-        while (member := archive.next()) is not None:
-            archive.members.clear()  # type: ignore[attr-defined]
-            if member.isfile():
-                yield member.name.removeprefix("./"), partial(_open_in_tar, archive, member)
-
-
-def _open_in_tar(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
-    return cast(IO[bytes], archive.extractfile(member))
-
-
-def _zip_members(stream: IO[bytes]) -> Iterator[_Member]:
-    with zipfile.ZipFile(stream) as archive:
-        if torch_folder(archive):
-            yield "", lambda: stream
-            return
-        for member in archive.infolist():
-            if not member.is_dir():
-                yield member.filename, partial(archive.open, member)

@@ -1,48 +1,12 @@
 """The changes to pixels that a user can ask for: `--mode`, `--resize`, `--max-side` and `--min-side`."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from imagestore._base.errors import SourceError
-from imagestore._codecs.modes import apply_orientation, with_channels, with_depth
+from imagestore._codecs.modes import with_channels, with_depth
 from imagestore._migrate.common.options import Options
-from imagestore._migrate.common.types import Array, Findings, Origin
-
-MODE_NAMES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-
-
-class Picture(NamedTuple):
-    pixels: Array
-    bits: int | None = None  # It is 1, 2 or 4 if the file has fewer bits than the dtype.
-    origin: Origin = Origin()
-
-
-def mode_of(picture: Picture) -> str:
-    """A name for the channels and the depth: "RGB", "L16", "L1", "L float32"."""
-    pixels = picture.pixels
-    channels = 1 if pixels.ndim == 2 else pixels.shape[2]
-    name = MODE_NAMES.get(channels, f"{channels}-channel")
-    name = "P" if picture.origin.colours else name
-    if pixels.dtype == np.uint8:
-        return f"{name}{picture.bits or ''}"
-    return f"{name}16" if pixels.dtype.kind == "u" and pixels.itemsize == 2 else f"{name} {pixels.dtype.name}"
-
-
-def upright(picture: Picture, orientation: object) -> Picture:
-    """The picture with its file's EXIF orientation applied and recorded."""
-    number = next((number for number in range(2, 9) if number == orientation), 1)
-    origin = picture.origin._replace(orientation=number)
-    return picture._replace(pixels=apply_orientation(picture.pixels, number), origin=origin)
-
-
-def indexed_picture(indices: Array, used: list[int], colours: Array) -> Picture:
-    """A picture of palette indices. `colours` has a row for each of those that are used."""
-    return Picture(indices, origin=indexed_origin(used, colours))
-
-
-def indexed_origin(used: list[int], colours: Array) -> Origin:
-    return Origin(colours=tuple(zip(used, map(tuple, colours.tolist()), strict=True)))
+from imagestore._migrate.common.types import Array, Findings
+from imagestore._migrate.decode.pictures.picture import Picture
 
 
 def convert_picture(picture: Picture, options: Options) -> Picture:
@@ -56,6 +20,12 @@ def convert_picture(picture: Picture, options: Options) -> Picture:
         pixels = resize_nearest(picture.pixels, *size) if options.mode == "P" else _resize(picture, *size)
         picture = picture._replace(pixels=pixels, origin=picture.origin._replace(size=(height, width)))
     return picture
+
+
+def split_mode(mode: str) -> tuple[str, int | None]:
+    """Split "RGB16" into ("RGB", 16). The bits are None if the mode names no depth."""
+    channels = mode.rstrip("0123456789")
+    return channels, int(mode[len(channels) :]) if mode != channels else None
 
 
 def drops_detail(before: Array, after: Array) -> bool:
@@ -115,9 +85,9 @@ def _convert_mode(picture: Picture, mode: str) -> Array:
     pixels = picture.pixels
     if picture.bits or pixels.dtype == np.bool_:
         pixels = pixels.astype(np.uint8) * np.uint8(255 // (2 ** (picture.bits or 1) - 1))
-    channels = mode.rstrip("0123456789")
+    channels, bits = split_mode(mode)
     pixels = _with_channels(pixels, channels)
-    return _with_depth(pixels, int(mode[len(channels) :])) if mode != channels else pixels
+    return _with_depth(pixels, bits) if bits else pixels
 
 
 def _with_channels(pixels: Array, channels: str) -> Array:

@@ -8,14 +8,13 @@ from imagestore._migrate.common.inventory import PALETTES
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Array, Findings
 from imagestore._migrate.decode.pictures.convert import (
-    Picture,
     convert_picture,
     drops_detail,
     is_resized_with_alpha,
-    mode_of,
     note_scaling,
 )
 from imagestore._migrate.decode.pictures.kept import KeptPicture
+from imagestore._migrate.decode.pictures.picture import Picture, mode_of
 
 
 def finish_picture(

@@ -11,9 +11,9 @@ from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.signatures import SIGNATURE_BYTES, image_format
 from imagestore._migrate.common.types import Findings
 from imagestore._migrate.decode.pictures import chunks
-from imagestore._migrate.decode.pictures.convert import Picture
 from imagestore._migrate.decode.pictures.encoded import EncodedFile
 from imagestore._migrate.decode.pictures.kept import KeptPicture, keep_file
+from imagestore._migrate.decode.pictures.picture import Picture
 from imagestore._migrate.decode.pictures.pillow import read_with_pillow
 from imagestore._migrate.decode.pictures.pnm import read_pnm
 from imagestore._migrate.decode.pictures.tiff import read_tiff

@@ -13,8 +13,9 @@ from imagestore._codecs.records import FileFormat, ImageFile
 from imagestore._format.compression import can_hold
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Array, Findings, KeptFile, Origin, Pixels
-from imagestore._migrate.decode.pictures.convert import MODE_NAMES, no_indices_error, note_scaling
+from imagestore._migrate.decode.pictures.convert import no_indices_error, note_scaling, split_mode
 from imagestore._migrate.decode.pictures.encoded import EncodedFile
+from imagestore._migrate.decode.pictures.picture import MODE_NAMES
 from imagestore._migrate.decode.pictures.pillow import open_with_pillow, palette_origin
 from imagestore._write.files import hidden_by
 
@@ -31,9 +32,9 @@ class KeptPicture(NamedTuple):
     origin: Origin
 
 
-def keep_file(source: EncodedFile) -> KeptPicture:
+def keep_file(encoded: EncodedFile) -> KeptPicture:
     """Check the file, and raise `BadFileError` if it cannot be kept."""
-    options, data = source.options, source.stream.read()
+    options, data = encoded.options, encoded.stream.read()
     is_png = data.startswith(b"\x89PNG")
     colour_type = data[_PNG_COLOUR_TYPE : _PNG_COLOUR_TYPE + 1] if is_png else b""
     grey_bits = data[_PNG_DEPTH] if colour_type == _PNG_GREY else None
@@ -41,14 +42,14 @@ def keep_file(source: EncodedFile) -> KeptPicture:
     file = check_file(data, as_indices=options.keeps_indices or bool(low_bits), trust=options.trust)
     origin = Origin()
     if file.as_indices and colour_type == _PNG_PALETTE:
-        origin = palette_origin(open_with_pillow(source, "Png"))
+        origin = palette_origin(open_with_pillow(encoded, "Png"))
     pixels = _as_shown(file, options)
     if options.is_field and not fits_png(pixels):
         raise BadFileError("is of a kind whose field is stored as pixels.")
     size = file.height * file.width * file.channels * pixels.dtype.itemsize
-    source.reserve(size, size)
-    _note_hidden(pixels, source.findings)
-    note_scaling(grey_bits or 8 * np.dtype(file.dtype).itemsize, 8 * pixels.dtype.itemsize, options, source.findings)
+    encoded.reserve(size, size)
+    _note_hidden(pixels, encoded.findings)
+    note_scaling(grey_bits or 8 * np.dtype(file.dtype).itemsize, 8 * pixels.dtype.itemsize, options, encoded.findings)
     if options.mode == "P" or origin.colours:
         mode = "P"
     else:
@@ -73,9 +74,8 @@ def _as_shown(file: ImageFile, options: Options) -> KeptFile:
         if channels > 1:
             raise no_indices_error(channels)
     elif options.mode:
-        letters = options.mode.rstrip("0123456789")
-        channels = len(letters)
-        dtype = dtype if letters == options.mode else f"uint{options.mode.removeprefix(letters)}"
+        letters, bits = split_mode(options.mode)
+        channels, dtype = len(letters), f"uint{bits}" if bits else dtype
     size = (file.height, file.width)
     return KeptFile(file, size if channels == 1 else (*size, channels), np.dtype(dtype))
 

@@ -11,8 +11,8 @@ from imagestore._codecs import png_depth
 from imagestore._codecs.decoding import read_orientation
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Array, Findings, Origin
-from imagestore._migrate.decode.pictures.convert import Picture, indexed_origin, upright
 from imagestore._migrate.decode.pictures.encoded import EncodedFile
+from imagestore._migrate.decode.pictures.picture import Picture, indexed_origin, upright
 
 
 def open_with_pillow(file: EncodedFile, plugin: str) -> Any:

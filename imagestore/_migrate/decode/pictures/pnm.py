@@ -8,8 +8,8 @@ import numpy as np
 
 from imagestore._base.errors import SourceError
 from imagestore._migrate.common.inventory import COMMENTS
-from imagestore._migrate.decode.pictures.convert import Picture
 from imagestore._migrate.decode.pictures.encoded import EncodedFile
+from imagestore._migrate.decode.pictures.picture import Picture
 from imagestore._migrate.decode.pictures.pillow import open_with_pillow, read_with_pillow
 
 _NUMBER = rb"(?:\s|#[^\n]*\n)+(\d{1,9})"

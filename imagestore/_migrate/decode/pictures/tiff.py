@@ -10,8 +10,8 @@ import numpy as np
 from imagestore._base.errors import SourceError, missing_extra_error
 from imagestore._migrate.common.inventory import Inventory
 from imagestore._migrate.common.types import Array
-from imagestore._migrate.decode.pictures.convert import Picture, indexed_picture, upright
 from imagestore._migrate.decode.pictures.encoded import EncodedFile
+from imagestore._migrate.decode.pictures.picture import Picture, indexed_picture, upright
 from imagestore._migrate.decode.pictures.pillow import from_pillow, open_with_pillow, report_merged_indices
 from imagestore._migrate.decode.pictures.tiff_stacks import count_planes, group_planes
 from imagestore._migrate.decode.pictures.tiff_tags import account_for_tags, claim_page_bytes
@@ -90,17 +90,17 @@ def _check_page(page: Any, planes: int, file: EncodedFile) -> None:
         raise SourceError(f"is a truncated TIFF: page {page.index} reaches past its end.")
 
 
-def _check_complete(file: Any) -> None:
+def _check_complete(tiff: Any) -> None:
     """Raise if the chain of pages is broken. tifffile only logs that, and returns the pages that it reached."""
-    pages = len(file.pages)
-    file.filehandle.seek(file.pages.next_page_offset or 0)
-    link = file.filehandle.read(file.tiff.offsetsize)
-    if not pages or len(link) < file.tiff.offsetsize or struct.unpack(file.tiff.offsetformat, link)[0]:
+    pages = len(tiff.pages)
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+    link = tiff.filehandle.read(tiff.tiff.offsetsize)
+    if not pages or len(link) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, link)[0]:
         raise SourceError(f"is a truncated or damaged TIFF: it breaks off after {pages} pages.")
     if (
         pages > 1
-        and file.is_imagej
-        and (images := file.imagej_metadata.get("images", 1)) > pages * file.pages[0].samplesperpixel
+        and tiff.is_imagej
+        and (images := tiff.imagej_metadata.get("images", 1)) > pages * tiff.pages[0].samplesperpixel
     ):
         raise SourceError(f"is an ImageJ stack of {images} images in {pages} pages.", "Save it again, or as .npy.")
 

@@ -17,10 +17,10 @@ from imagestore._migrate.common.types import Array, DecodedBatch, Findings, Lazy
 from imagestore._migrate.decode.containers.arrays import NPY, read_npy
 from imagestore._migrate.decode.containers.document import StreamContext
 from imagestore._migrate.decode.pictures.chunks import account_for_info
-from imagestore._migrate.decode.pictures.convert import Picture
 from imagestore._migrate.decode.pictures.finish import finish_array, finish_picture, require_file
 from imagestore._migrate.decode.pictures.formats import read_pictures
 from imagestore._migrate.decode.pictures.kept import KeptPicture
+from imagestore._migrate.decode.pictures.picture import Picture
 from imagestore._migrate.decode.pictures.pillow import from_pillow
 from imagestore._migrate.decode.prefetch import prefetch_map
 from imagestore._migrate.decode.structures.axes import Axes, image_axes, npy_axes, report_axes
