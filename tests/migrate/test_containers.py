@@ -6,6 +6,7 @@ import io
 import lzma
 import pickle
 import random
+import sys
 import zlib
 
 import h5py
@@ -341,6 +342,16 @@ def test_zip_names_without_an_encoding_are_pointed_out(migrate, tmp_path, caplog
     assert "cp437" not in caplog.text
     migrate(write(tmp_path / "b", zip_({"NAME.png": PNG}).replace(b"NAME", "éé".encode())))
     assert "cp437 was assumed" in caplog.text
+
+
+def test_backslashes_in_a_zip_are_folders_or_are_pointed_out(migrate, tmp_path, caplog):
+    packed = zip_({"cat#1.png": PNG, "dog#2.png": PNG}).replace(b"cat#", b"cat\\").replace(b"dog#", b"dog\\")
+    store = migrate(write(tmp_path / "a.zip", packed))
+    if sys.platform == "win32":
+        assert column(store, "label") == ["cat", "dog"]
+    else:
+        assert column(store, "key") == ["cat\\1.png", "dog\\2.png"]
+        assert "not read as folders" in caplog.text
 
 
 def test_decoding_needs_no_store_and_pickles(tmp_path):

@@ -54,6 +54,15 @@ def test_the_whole_csv_decides_the_types(last, dtype, migrate, tmp_path, monkeyp
     assert column(store, "name") == ["x", "7", "007"]
 
 
+@pytest.mark.parametrize(("cell", "delimiter"), [('"1,200"', ","), ("1,200", "\t"), ("1.200", ";")])
+def test_a_pixel_that_may_have_a_thousands_separator_is_refused(cell, delimiter, migrate, tmp_path):
+    text = csv(["a", "b"], [[1, 2], [999, cell]], delimiter)
+    with pytest.raises(ImageStoreError, match="could be a decimal or a thousand"):
+        migrate(write(tmp_path / "f", text.encode()), shape="1x2")
+    store = migrate(write(tmp_path / "g", text.replace("200", "25").encode()), "other", shape="1x2")
+    assert_holds(store, np.array([[[1, 2]], [[999, 1.25]]]))
+
+
 @pytest.mark.parametrize(("table", "advice", "label"), [(np.c_[Y, ROWS], "follow", 1), (np.c_[ROWS, Y], "before", 21)])
 def test_without_a_header_the_user_says_where_the_pixels_are(table, advice, label, migrate, tmp_path):
     path = write(tmp_path / "f", csv(None, table).encode())

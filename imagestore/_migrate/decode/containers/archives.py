@@ -57,8 +57,14 @@ def zip_files(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     }
 
 
-def warn_of_undeclared_names(archive: zipfile.ZipFile, findings: Findings) -> None:
-    """Names become keys and labels, and many programs write them in the system's own encoding without saying so."""
+def warn_of_doubtful_names(archive: zipfile.ZipFile, findings: Findings) -> None:
+    """Names become keys and labels, and many programs write them with their own system's encoding or separator."""
+    # On Windows, `zipfile` has made slashes of them already.
+    if name := next((name for name in archive.namelist() if "\\" in name), None):
+        findings.warn(
+            f"the zip archive has backslashes in names such as {name!r}. They are not read as folders on this system, "
+            "so they give no labels. If they should, unpack the archive and migrate the folder"
+        )
     undeclared = (member.filename for member in archive.infolist() if not member.flag_bits & _ZIP_HAS_UTF8_NAME)
     if name := next((name for name in undeclared if not name.isascii()), None):
         findings.warn(

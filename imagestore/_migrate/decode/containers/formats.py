@@ -20,7 +20,7 @@ from imagestore._migrate.decode.containers.archives import (
     Zip,
     claim_zip_bytes,
     is_tar,
-    warn_of_undeclared_names,
+    warn_of_doubtful_names,
     without_ignored,
     zip_files,
 )
@@ -128,7 +128,7 @@ def _read_zip(stream: BinaryIO, context: StreamContext, extent: ByteInventory) -
                 rest = {name: files[name] for name in files.keys() - visible}  # These are ignored, or reported.
                 yield from _read_members(Zip(archive, rest, members), context)
             else:
-                warn_of_undeclared_names(archive, context.findings)
+                warn_of_doubtful_names(archive, context.findings)
                 yield from _read_members(Zip(archive, files, members), context)
         claim_zip_bytes(archive, stream, extent)
 

@@ -85,8 +85,12 @@ class PixelCsv:
         taken = set(pixels)
         others: dict[int, list[str]] = {column: [] for column in range(len(self._names)) if column not in taken}
         dtype: np.dtype[np.generic] = np.dtype(np.uint8)
+        name = self._options.images or "pixels"
         for rows in self._runs():
-            dtype = _widen(dtype, self._parse_pixels(rows, pixels))
+            values = self._parse_pixels(rows, pixels)
+            if values.dtype.kind == "f" and dtype.kind != "f":  # These are the file's first decimals.
+                check_thousands([name, *(row.cells[at].strip() for row in rows for at in pixels)], self._delimiter)
+            dtype = _widen(dtype, values)
             for column, cells in others.items():
                 cells += [row.cells[column].strip() for row in rows]
         columns = {}
@@ -95,7 +99,6 @@ class PixelCsv:
             report_spellings([self._names[column], *cells], set(), self._delimiter, findings)
             if any(cells):
                 columns[self._names[column] or f"column_{column + 1}"] = parse_column(cells)
-        name = self._options.images or "pixels"
         while name in columns:
             name = f"_{name}"
         start = 0
