@@ -27,12 +27,12 @@ from imagestore._index.ids import check_unique, is_single, parse_ids, to_arrow
 from imagestore._index.table import NOT_FOUND
 from imagestore._ops.add_field import add_field
 from imagestore._ops.boxes import boxes
+from imagestore._ops.checked import read_files
 from imagestore._ops.classes import classes
 from imagestore._ops.copy import copy
 from imagestore._ops.describe import one_line
 from imagestore._ops.duplicates import duplicates
 from imagestore._ops.extend import extend
-from imagestore._ops.files import read_files
 from imagestore._ops.sample import sample
 from imagestore._ops.split import split
 from imagestore._ops.stats import Stats, stats

@@ -1,7 +1,10 @@
+import io
 import pickle
+import warnings
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from imagestore import Field, ImageStore, ImageStoreError, Region, migrate
 from imagestore._read.selection import Selection
@@ -36,6 +39,21 @@ def test_a_region_makes_thumbnails_of_every_field(store, tmp_path):
         assert_same(thumbs.field("mask").read(store.ids), [MASKS[i, i : i + 5, 1:4] for i in range(4)])
 
 
+def test_crops_of_an_extra_field_keep_its_axes(new_store, tmp_path):
+    store, bands = new_store("grey"), random_images(4, (20, 24, 7))
+    store.append(IMAGES[..., 0], fields={"bands": bands})
+    with store.copy(tmp_path / "crops", region=np.s_[:3, :4]) as crops:
+        assert_same(crops.field("bands").read(crops.ids), bands[:, :3, :4])
+
+
+def test_tiles_give_way_to_a_compression_that_keeps_files(store, tmp_path):
+    with store.copy(tmp_path / "copy", compression="png") as copy:
+        assert_same(copy.read(store.ids), IMAGES)
+        assert copy.encoded(["a"])[0].as_py().startswith(b"\x89PNG")
+    with refused(ValueError, "Leave tile out"):
+        store.copy(tmp_path / "tiled", compression="png", tile=8)
+
+
 def test_a_field_is_copied_alone(store, tmp_path):
     with store.field("mask").copy(tmp_path / "masks") as masks:
         assert_same(masks.read(store.ids), MASKS)
@@ -51,6 +69,39 @@ def test_map_changes_shape_and_dtype(store, tmp_path):
         assert_same(grey.read(store.ids), IMAGES[:, ::2].mean(axis=3, dtype="float32"))
         assert_same(grey.field("mask").read(store.ids), MASKS)
         assert grey.index == store.index
+
+
+def test_map_calls_a_function_that_has_no_length(store, tmp_path):
+    class CachedInversion(dict):
+        def __call__(self, batch):
+            return ~batch
+
+    with store.map(CachedInversion(), tmp_path / "inverted") as inverted:
+        assert_same(inverted.read(store.ids), ~IMAGES)
+
+
+def test_map_stores_raw_what_png_cannot_hold(new_store, tmp_path):
+    store, floats = new_store("png", compression="png"), IMAGES[..., 0].astype("float32")
+    store.append(IMAGES[..., 0])
+    with store.map(lambda batch: [Image.fromarray(each).convert("F") for each in batch], tmp_path / "raw") as raw:
+        assert_same(raw.read(raw.ids), floats)
+    with pytest.raises(ImageStoreError):
+        store.map(lambda batch: list(batch[:, 0]), tmp_path / "lines")
+
+
+def test_map_warns_of_boxes_if_any_image_changes_size_and_only_then(new_store, tmp_path):
+    store, box = new_store("boxed"), {"top": 1.0, "left": 1.0, "height": 2.0, "width": 2.0}
+    store.append([*IMAGES[:3, :10], IMAGES[3]], columns={"objects": [[box]] * 4})
+    with pytest.warns(UserWarning, match="will not lie on their objects"):  # Only the second batch changes.
+        store.map(lambda batch: [image[:10] for image in batch], tmp_path / "cut").close()
+
+    def as_png(image):
+        Image.fromarray(image).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        store.map(lambda batch: list(map(as_png, batch)), tmp_path / "files", compression="original").close()
 
 
 def test_map_over_sizes_that_only_differ_late(new_store, tmp_path):

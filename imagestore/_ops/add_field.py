@@ -6,11 +6,9 @@ from imagestore._base.errors import BadTypeError, BadValueError
 from imagestore._base.progress import progress_bar
 from imagestore._format.field import Field, check_field_name
 from imagestore._index import edits
-from imagestore._ops.transfer import ImageTransform, apply_transform
-from imagestore._ops.verify import read_checked
+from imagestore._ops.transfer import ImageTransform, read_transformed
 from imagestore._read.selection import Selection
 from imagestore._write.arguments import as_batch
-from imagestore._write.batch import is_from_dask
 from imagestore._write.transaction import Transaction
 
 
@@ -31,15 +29,10 @@ def add_field(transaction: Transaction, name: str, transform: ImageTransform, op
     entry, written = transaction.new_entry(name, options), []
     with progress_bar(f"Adding {name}", len(source)) as bar:
         for positions in source.iter_batches():
-            geometry, images = source.reader.geometry, read_checked(source, positions)
-            made, layout = apply_transform(
-                transform, images if geometry.is_fixed_size else list(images), "HWC" if geometry.channels else "HW"
-            )
+            images, layout = read_transformed(source, positions, transform)
             if transaction.fields != fields or len(transaction.index) != len(source):
                 raise BadValueError("add_field's function changed the store's rows or fields.", "Do that afterwards.")
-            batch = as_batch(
-                made.compute() if is_from_dask(made) else made, name, entry, layout, source.location, len(positions)
-            )
+            batch = as_batch(images, name, entry, layout, source.location, len(positions))
             entry, columns = transaction.write_field(name, entry, batch)
             written.append(columns)
             bar.update(len(positions))

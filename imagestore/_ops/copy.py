@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from imagestore._base import fileio
+from imagestore._base.arrays import Ints, as_numpy
 from imagestore._base.errors import (
     BadTypeError,
     BadValueError,
@@ -23,6 +23,7 @@ from imagestore._base.errors import (
 )
 from imagestore._base.interrupts import interrupt_safe_contextmanager
 from imagestore._base.progress import progress_bar
+from imagestore._base.warn import warn
 from imagestore._format.compression import ORIGINAL, can_hold, holds_files
 from imagestore._format.field import MAIN_FIELD, Field
 from imagestore._index.boxes import is_box_type
@@ -31,15 +32,15 @@ from imagestore._index.edits import unify_schema
 from imagestore._index.table import Index
 from imagestore._ops.transfer import (
     ImageTransform,
-    apply_transform,
+    as_appendable,
     batch_positions,
     compression_of_new_pixels,
     fields_of,
     inherited_options,
     no_files_error,
+    read_transformed,
     read_unchanged,
 )
-from imagestore._ops.verify import read_checked
 from imagestore._read.crop import crop_positions
 from imagestore._read.region import AnyRegion, take_region
 from imagestore._read.selection import Selection, require_same_sizes
@@ -48,7 +49,7 @@ from imagestore._storage.folder import Folder, MissingFileError, is_url
 from imagestore._storage.local import LocalFolder
 from imagestore._write import writer
 from imagestore._write.attrs import replace_attrs
-from imagestore._write.batch import shape_matches
+from imagestore._write.batch import Appendable, shape_matches
 from imagestore._write.lock import TIMEOUT
 from imagestore._write.transaction import Transaction
 
@@ -61,8 +62,8 @@ class _CopyBatch(NamedTuple):
 
     table: pa.Table
     images: Any
-    fields: dict[str, object]
-    layout: str | None
+    fields: dict[str, Appendable]
+    layout: str | None  # Only what a user's function returned needs one.
 
 
 def copy(
@@ -77,28 +78,21 @@ def copy(
     selections = fields_of(source)
     _check_arguments(selections, dest, options, region)
     backend = writer.backend_for(dest, options.get("backend"))
-    settings = {
-        name: inherited_options(selection.entry, backend, cropped=region is not None)
-        for name, selection in selections.items()
-    }
-    if transform:
-        compression = compression_of_new_pixels(settings[MAIN_FIELD]["compression"])
-        settings[MAIN_FIELD] |= {"shape": None, "dtype": None, "compression": compression}
-    image = Field(**settings.pop(MAIN_FIELD) | {name: options[name] for name in _FIELD_OPTIONS if name in options})
-    extra_fields = {name: Field(**given) for name, given in settings.items()} | dict(options.get("fields") or {})
-
+    image, extra_fields = _choose_fields(
+        selections, options, backend, cropped=region is not None, transformed=transform is not None
+    )
     columns = parse_column_types(options.get("columns"))
     for name in columns.keys() & source.index.types.keys():
-        unify_schema(pa.schema(columns), {name: source.column(name)})
+        unify_schema(pa.schema(columns), {name: source.column(name)})  # This refuses a type that would lose values.
 
     batches = _read_batches(selections, {MAIN_FIELD: image, **extra_fields}, region, transform)
     first = list(islice(batches, 1))
-    if first and transform and "compression" not in options and not _can_hold(image, first[0].images):
-        image = Field(shape=image.shape, dtype=image.dtype)
-    if first and (region is not None or transform):
-        _warn_of_unmoved_boxes(source, first[0].images)
-    # What the transform makes of one batch of mixed sizes says nothing about the next.
-    sizes_may_vary = bool(first and transform and image.shape is None and not source.reader.geometry.is_fixed_size)
+    sizes_may_vary = False
+    if first and transform is not None:
+        if "compression" not in options and not _can_hold(image, first[0].images):
+            image = Field(shape=image.shape, dtype=image.dtype)
+        # What the function makes of one batch of mixed sizes says nothing about the next.
+        sizes_may_vary = image.shape is None and not source.reader.geometry.is_fixed_size
 
     with _destination(dest, overwrite=options.get("overwrite", False)) as folder:
         writer.create(folder, backend, image, extra_fields, overwrite=False)
@@ -107,13 +101,30 @@ def copy(
             transaction.declare_columns(pa.schema(source.index.types | columns))
             replace_attrs(transaction, source.snapshot.manifest.attrs)
             _append_batches(transaction, source, chain(first, batches), after_batch, sizes_may_vary=sizes_may_vary)
-            if source.positions is None and source.field == MAIN_FIELD and not (region or transform):
+            if region is not None or transform is not None:
+                _warn_of_unmoved_boxes(transaction, source)
+            elif source.positions is None and source.field == MAIN_FIELD:
                 _carry_migration(transaction, source)
+
+
+def _choose_fields(
+    selections: dict[str, Selection], options: Mapping[str, Any], backend: str, *, cropped: bool, transformed: bool
+) -> tuple[Field, dict[str, Field]]:
+    """How to store the copy's main field and its extra ones: as the options say, and otherwise as the source does."""
+    inherited = {name: inherited_options(each.entry, backend, cropped=cropped) for name, each in selections.items()}
+    image = inherited.pop(MAIN_FIELD)
+    if transformed:
+        image |= {"shape": None, "dtype": None, "compression": compression_of_new_pixels(image["compression"])}
+    if holds_files(options.get("compression")):
+        image["tile"] = None
+    image |= {name: options[name] for name in _FIELD_OPTIONS if name in options}
+    extra_fields = {name: Field(**each) for name, each in inherited.items()} | dict(options.get("fields") or {})
+    return Field(**image), extra_fields
 
 
 @interrupt_safe_contextmanager
 def _destination(dest: Path, *, overwrite: bool) -> Iterator[LocalFolder]:
-    """Where to write the copy, so that a failure leaves `dest` as it was."""
+    """Where to write the copy. After a failure, a store that was at `dest` is still there, and a new folder is not."""
     folder, is_new = LocalFolder(dest), not os.path.exists(dest)
     with fileio.translate_os_errors(dest):
         is_replacing = overwrite and writer.is_store(dest)
@@ -176,24 +187,23 @@ def _can_hold(field: Field, images: Iterable[object]) -> bool:
     """Whether a field's compression suits the first of the images that a user's function returned."""
     if not holds_files(field.compression):
         return True
-    image = next(iter(images))
-    if not (hasattr(image, "dtype") and hasattr(image, "shape")):
-        return True
-    return can_hold(field.compression, tuple(image.shape), str(image.dtype).removeprefix("torch."))
+    image = as_numpy(next(iter(images)))
+    return image.ndim in (2, 3) and can_hold(field.compression, image.shape, image.dtype.name)
 
 
-def _warn_of_unmoved_boxes(source: Selection, first_images: Any) -> None:
+def _warn_of_unmoved_boxes(transaction: Transaction, source: Selection) -> None:
     names = [name for name, data_type in source.index.types.items() if is_box_type(data_type)]
-    if not names:
-        return
-    places = source.places(source.positions_at(np.arange(len(first_images), dtype=np.int64)))
-    heights, widths = np.broadcast_arrays(places.height, places.width, np.empty(len(first_images)))[:2]
-    if [np.shape(image)[:2] for image in first_images] != [*zip(heights, widths, strict=True)]:
-        warnings.warn(
+    if names and len(source) and not np.array_equal(_sizes(source), _sizes(Selection(transaction.snapshot()))):
+        warn(
             f"The new images differ in size from those of {source.location}, but the boxes in {names} are copied as "
-            "they are, so they will not lie on their objects. Correct them in the copy with update.",
-            stacklevel=2,
+            "they are, so they will not lie on their objects. Correct them in the copy with update."
         )
+
+
+def _sizes(images: Selection) -> Ints:
+    """The heights and the widths of all the images."""
+    places = images.places(images.positions_at(np.arange(len(images), dtype=np.int64)))
+    return np.stack(np.broadcast_arrays(*places)[1:])
 
 
 def _read_batches(
@@ -205,26 +215,23 @@ def _read_batches(
     source, done = selections[MAIN_FIELD], 0
     if region is not None and any(dest.compression == ORIGINAL for dest in dests.values()):
         raise no_files_error("Crops")
-    fields: dict[str, Any]
-    for positions in batch_positions(*selections.values()):
+
+    def read(name: str, positions: Ints) -> Appendable:
+        field = selections[name]
         if region is None:
-            fields = {
-                name: read_checked(selection, positions)
-                if transform and name == MAIN_FIELD
-                else read_unchanged(selection, positions, dests[name])
-                for name, selection in selections.items()
-            }
-        else:
+            return read_unchanged(field, positions, dests[name])
+        boxes = take_region(region, slice(done, done + len(positions)))
+        return as_appendable(field, crop_positions(field, positions, boxes))
+
+    for positions in batch_positions(*selections.values()):
+        if region is not None:
             require_same_sizes(list(selections.values()), positions, "Use map, which changes only the images.")
-            boxes = take_region(region, slice(done, done + len(positions)))
-            fields = {name: crop_positions(selection, positions, boxes) for name, selection in selections.items()}
-        images = fields.pop(MAIN_FIELD)
-        layout: str | None = "HWC" if source.reader.geometry.channels else "HW"
-        if transform:
-            images, layout = apply_transform(
-                transform, images if source.reader.geometry.is_fixed_size else list(images), layout
-            )
-        yield _CopyBatch(source.table(positions), images, fields, layout)
+        if transform is None:
+            images, layout = read(MAIN_FIELD, positions), None
+        else:
+            images, layout = read_transformed(source, positions, transform)
+        extra_fields = {name: read(name, positions) for name in selections if name != MAIN_FIELD}
+        yield _CopyBatch(source.table(positions), images, extra_fields, layout)
         done += len(positions)
 
 
@@ -257,10 +264,9 @@ def _carry_migration(transaction: Transaction, source: Selection) -> None:
         record = None
     # A later migration's record would list images that the copy lacks.
     if record is None or (len(record) and len(source) != manifest.index.count):
-        warnings.warn(
+        warn(
             f"{source.location} has been migrated into since this snapshot, so the copy has no record of its sources. "
-            "To keep that, refresh() and copy again.",
-            stacklevel=2,
+            "To keep that, refresh() and copy again."
         )
         return
     transaction.migration = dict(manifest.migration)

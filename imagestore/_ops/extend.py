@@ -28,13 +28,8 @@ def extend(transaction: Transaction, source: Selection, *, renumber: bool) -> Id
     with progress_bar("Extending", len(source)) as bar:
         for positions in batch_positions(*selections.values()):
             fields = {name: read_unchanged(each, positions, dests[name]) for name, each in selections.items()}
-            transaction.append(
-                fields.pop(MAIN_FIELD),
-                ids[done : done + len(positions)],
-                columns=source.table(positions).drop_columns("id"),
-                fields=fields,
-                layout="HWC" if source.reader.geometry.channels else "HW",
-            )
+            images, columns = fields.pop(MAIN_FIELD), source.table(positions).drop_columns("id")
+            transaction.append(images, ids[done : done + len(positions)], columns=columns, fields=fields)
             done += len(positions)
             bar.update(len(positions))
     return ids

@@ -12,9 +12,9 @@ from imagestore._format.compression import ORIGINAL, Compression, holds_files, i
 from imagestore._format.field import MAIN_FIELD, Field
 from imagestore._format.manifest import FieldEntry
 from imagestore._native.threads import parallel_map
-from imagestore._ops.files import read_image_files
-from imagestore._ops.verify import read_checked
+from imagestore._ops.checked import read_checked, read_image_files
 from imagestore._read.selection import Selection
+from imagestore._write.batch import Appendable, ImageBatch, is_from_dask
 from imagestore._write.files import FileBatch, fit_files
 
 ImageTransform: TypeAlias = Callable[[Any], Any]
@@ -29,6 +29,7 @@ def fields_of(source: Selection) -> dict[str, Selection]:
 
 
 def inherited_options(entry: FieldEntry, backend: str, *, cropped: bool) -> dict[str, Any]:
+    """The arguments of `Field` that store a copy as its source is stored, as far as the backend and a crop allow."""
     keeps_codec = BACKENDS[backend].supports(codec_for(entry))
     compression = compression_of_new_pixels(entry.compression) if cropped else entry.compression
     return {
@@ -44,15 +45,22 @@ def compression_of_new_pixels(inherited: Compression | None) -> Compression | No
     return None if inherited == ORIGINAL or is_lossy(inherited) else inherited
 
 
-def read_unchanged(selection: Selection, positions: Ints, dest: Field) -> object:
+def _layout_of(selection: Selection) -> str:
+    return "HWC" if selection.reader.geometry.channels else "HW"
+
+
+def as_appendable(selection: Selection, images: Array | list[Array]) -> ImageBatch:
+    """Pixels that were read from a field, whose axes `append` then has no need to guess."""
+    return ImageBatch(images, _layout_of(selection), None)
+
+
+def read_unchanged(selection: Selection, positions: Ints, dest: Field) -> Appendable:
     """Whole images for the field `dest`. Files stay byte for byte unless they are to be encoded in another way."""
     entry = selection.entry
-    if not holds_files(entry.compression):
-        if dest.compression == ORIGINAL:
-            raise no_files_error(f"The field {selection.field!r} of {selection.location} holds pixels, which")
-        return read_checked(selection, positions)
-    if dest.compression not in (entry.compression, ORIGINAL):
-        return read_checked(selection, positions)
+    if dest.compression == ORIGINAL and not holds_files(entry.compression):
+        raise no_files_error(f"The field {selection.field!r} of {selection.location} holds pixels, which")
+    if not (holds_files(entry.compression) and dest.compression in (entry.compression, ORIGINAL)):
+        return as_appendable(selection, read_checked(selection, positions))
     geometry = selection.reader.geometry
     channels = geometry.channels if dest.shape is None else dest.shape[2:]
     is_shown_alike = channels == geometry.channels and dest.dtype in (None, entry.dtype)
@@ -83,12 +91,13 @@ def batch_positions(field: Selection, *others: Selection) -> Iterator[Ints]:
             yield positions
 
 
-def apply_transform(
-    transform: ImageTransform, images: Array | list[Array], layout: str | None
-) -> tuple[Any, str | None]:
-    """The transform's result, and its layout where that is beyond doubt."""
+def read_transformed(selection: Selection, positions: Ints, transform: ImageTransform) -> tuple[Any, str | None]:
+    """What the user's function makes of these images, and its layout where that is beyond doubt."""
+    images = read_checked(selection, positions)
     count, shape = len(images), images[0].shape
-    result = transform(images)
+    result = transform(images if selection.reader.geometry.is_fixed_size else list(images))
+    if is_from_dask(result):  # Its pixels would reach a segment only at the commit, which is too late for an upload.
+        result = result.compute()
     is_batch = hasattr(result, "__len__") and getattr(result, "ndim", None) != 0 and not isinstance(result, Mapping)
     if not is_batch or len(result) != count:
         raise BadValueError(
@@ -97,4 +106,4 @@ def apply_transform(
     returned = tuple(getattr(next(iter(result)), "shape", ()))
     if len(returned) == 2:
         return result, "HW"
-    return result, layout if returned == shape else None
+    return result, _layout_of(selection) if returned == shape else None

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 from collections.abc import Container, Iterator
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -15,49 +14,19 @@ from imagestore._base.errors import BadValueError, DamagedStoreError, DiskError
 from imagestore._base.progress import progress_bar
 from imagestore._base.text import format_count
 from imagestore._codecs import codec_for
-from imagestore._codecs.base import pixel_checksums
-from imagestore._codecs.decoding import BadFileError, decode_file
-from imagestore._format.internal import crc_column, is_internal
+from imagestore._format.internal import is_internal
 from imagestore._format.manifest import SPARE_MANIFEST, FileEntry, Manifest, PartEntry, by_folder, has_valid_checksum
 from imagestore._index import arrow, deltas
 from imagestore._index.file import IndexFile
 from imagestore._index.part import Part
 from imagestore._index.table import Index
-from imagestore._native.threads import parallel_map
-from imagestore._ops.files import read_image_files, read_records, require_intact
+from imagestore._ops.checked import pixels_are_intact, read_records
 from imagestore._read.selection import Selection
 from imagestore._read.snapshot import Snapshot, check_descends, check_field_kept, read_history
 from imagestore._storage.folder import Folder, MissingFileError, check_segment_file
 
 _MAX_LISTED = 20  # A message lists at most this many ids, and this many files.
 _RETRY_PIECES = 16  # A batch that cannot be read is split into this many pieces, and each is tried alone.
-
-
-def read_checked(selection: Selection, positions: Ints) -> Array | list[Array]:
-    """Whole images, checked. Copying them unchecked would give damaged pixels a fresh checksum."""
-    if selection.reader.codec.holds_files and len(positions):
-        return _read_checked_files(selection, positions)
-    images = selection.read(positions)
-    if selection.snapshot.folder.has_checksums:
-        require_intact(selection, positions, _match_checksums(selection, positions, images))
-    return images
-
-
-def _read_checked_files(selection: Selection, positions: Ints) -> Array | list[Array]:
-    """Whole images, decoded from the very bytes that were checked."""
-    geometry = selection.reader.geometry
-    files = read_image_files(selection, positions, needs_seek_indexes=False)
-    try:
-        images = parallel_map(partial(decode_file, channels=geometry.channels, dtype=geometry.dtype), files)
-    except BadFileError as error:
-        raise DamagedStoreError(f"An image of {selection.location} {error.problem}") from None
-    is_one_size = len({image.shape for image in images}) == 1
-    return np.stack(images) if is_one_size else [np.array(image, order="C") for image in images]
-
-
-def _match_checksums(selection: Selection, positions: Ints, images: Array | list[Array]) -> Array:
-    matches: Array = pixel_checksums(images) == selection.index.numbers(crc_column(selection.field), positions)
-    return matches
 
 
 def verify(selection: Selection) -> None:
@@ -308,7 +277,7 @@ def _overlaps_ranges(edges: Ints, images: Selection, positions: Ints) -> Array:
 
 def _are_intact(images: Selection, positions: Ints, problems: Problems) -> Array:
     if not images.reader.codec.holds_files:
-        return _match_checksums(images, positions, images.read(positions))
+        return pixels_are_intact(images, positions, images.read(positions))
     stored = read_records(images, positions)
     for position in positions[stored.is_intact & ~stored.is_seek_index_intact]:
         problems.add(

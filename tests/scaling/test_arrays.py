@@ -88,6 +88,14 @@ def test_a_remote_store_is_a_dask_array_too(new_store, tmp_path, backend):
     np.testing.assert_array_equal(array.compute(), images[:, 2:9, 3:])
 
 
+def test_map_uploads_dask_arrays_segment_by_segment(new_store, tmp_path, small_shards, monkeypatch):
+    monkeypatch.setattr("imagestore._read.selection._ROWS_PER_STEP", 25)
+    store, images = new_store(), random_images(30, (60, 60))
+    store.append(images)
+    with store.map(da.from_array, f"memory://{tmp_path.name}/store") as remote:
+        assert_same(remote.read(remote.ids), images)
+
+
 def test_to_dask_refuses_what_is_not_one_array(new_store):
     store = new_store()
     with refused(ValueError, "has no images yet"):

@@ -9,8 +9,7 @@ import pyarrow as pa
 from imagestore._base.arrays import Array, Ints, split_by_size, take_or_scalar
 from imagestore._base.errors import BadValueError, OutsideImageError
 from imagestore._base.progress import progress_bar
-from imagestore._ops.files import read_files
-from imagestore._ops.verify import read_checked
+from imagestore._ops.checked import read_checked, read_files
 from imagestore._read import padding
 from imagestore._read.crop import crop_positions
 from imagestore._read.region import AnyRegion, resolve_region
