@@ -159,15 +159,15 @@ def test_a_spare_that_an_earlier_release_left_behind_is_not_trusted(new_store, p
     check_usable(path, without([3, 45]) | {7: -1} if edit else SIXTY)
 
 
-@pytest.mark.parametrize("kind", ["zarr", "png"])
-def test_what_cannot_be_rebuilt_is_left_as_it_is(new_store, path, kind):
+@pytest.mark.parametrize(("kind", "cause"), [("zarr", "kept as deltas"), ("png", "kept as files")])
+def test_what_cannot_be_rebuilt_is_left_as_it_is(new_store, path, kind, cause):
     with as_if_large(), new_store(**OPTIONS[kind]) as store:
         add(store, range(9))
         store.delete([2] if kind == "zarr" else [])
     (path / SPARE).unlink()
     (path / MANIFEST).unlink()
     before = tree_of(path)
-    with refused(DamagedStoreError, "othing was changed"):
+    with refused(DamagedStoreError, f"{cause}.*Nothing was changed"):
         run("repair", path)
     assert tree_of(path) == before
 

@@ -23,6 +23,7 @@ from imagestore._base.checksum import crc32c
 from imagestore._base.errors import DamagedStoreError
 from imagestore._codecs import codec_for
 from imagestore._codecs.framing import shard_index_bytes
+from imagestore._codecs.records import HEADER, header_checksums
 from imagestore._format.field import MAIN_FIELD
 from imagestore._format.internal import PART_ROW, is_internal, row_column, size_column
 from imagestore._format.manifest import (
@@ -147,7 +148,20 @@ def _read_fields(folder: LocalFolder, columns: set[str]) -> tuple[BackendName, d
         fields = {name: read_field(folder, name, size_column(name) in columns) for name in names or [MAIN_FIELD]}
     except (DamagedStoreError, LookupError, TypeError, ZeroDivisionError, json.JSONDecodeError):
         raise ValueError(f"its {zarr.METADATA} or {hdf5.VIRTUAL_FILE} is missing or damaged too") from None
+    if any(_starts_with_record(folder, name, field) for name, field in fields.items()):
+        raise ValueError("its images are kept as files, whose channels and compression only a manifest records")
     return "hdf5" if is_hdf5 else "zarr", fields
+
+
+def _starts_with_record(folder: LocalFolder, name: str, field: FieldEntry) -> bool:
+    """Whether a field holds files, which the stock library's metadata shows only as an array of bytes."""
+    if not field.segments:
+        return False
+    first = field.segments[0]
+    with contextlib.suppress(DamagedStoreError):
+        header = np.frombuffer(folder.read_range(f"{name}/{first.name}", first.offset, HEADER.itemsize), HEADER)
+        return bool(header_checksums(header) == header["header_crc"])
+    return False
 
 
 def _image_shape(row_shape: tuple[int, ...], sizes_vary: bool) -> tuple[int | None, ...]:
