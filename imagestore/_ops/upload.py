@@ -36,9 +36,9 @@ from imagestore._write.cleanup import REPLACEMENT
 from imagestore._write.lock import QUEUE_LOCK, WRITE_LOCK
 from imagestore._write.transaction import Transaction
 
-CLAIM = "upload.lock"  # This object exists while an upload runs, and after one was killed.
-_CLAIM_TEXT = b"imagestore is uploading a store here, or was stopped while it did.\n"
-_LOCKS = (WRITE_LOCK, QUEUE_LOCK)
+_UPLOAD_LOCK = "upload.lock"  # This object exists while an upload runs, and after one was killed.
+_UPLOAD_LOCK_TEXT = b"imagestore is uploading a store here, or was stopped while it did.\n"
+_WRITERS_LOCKS = (WRITE_LOCK, QUEUE_LOCK)
 
 
 def upload(
@@ -64,8 +64,7 @@ def upload(
             with contextlib.suppress(ImageStoreError):
                 uploader.roll_back()
             raise
-    uploader.remove_all(uploader.drafts)
-    uploader.remove(CLAIM)
+    uploader.finish()
 
 
 class _Uploader:
@@ -82,12 +81,12 @@ class _Uploader:
         self.drafts: list[str] = []
         self._uses_drafts = False
         self._replaced: set[str] = set()  # These are the old store's files, and never other people's.
-        self._claimed = self._old_store_broken = False
+        self._has_lock = self._old_store_broken = False
         manifest = dest.read(MANIFEST) if MANIFEST in self.existing else b""
         self._old_folders: set[str] | None = None  # This stays None for a damaged store or a killed upload.
         with contextlib.suppress(DamagedStoreError):
             self._old_folders = {"", INDEX_FOLDER, *decode_manifest(manifest, MANIFEST).folders}
-        if self.existing and not (manifest.startswith(MANIFEST_PREFIX) or CLAIM in self.existing):
+        if self.existing and not (manifest.startswith(MANIFEST_PREFIX) or _UPLOAD_LOCK in self.existing):
             raise PathExistsError(
                 f"{dest.location()} exists and is not a store, so it is left alone. Choose a new URL."
             )
@@ -107,7 +106,7 @@ class _Uploader:
 
     def send_the_rest(self, root: Path) -> None:
         """Send a committed store's files. Metadata follows what it lists, for stock libraries too."""
-        files = [path for path in root.rglob("*") if path.is_file() and path.name not in _LOCKS]
+        files = [path for path in root.rglob("*") if path.is_file() and path.name not in _WRITERS_LOCKS]
         sizes = {path.relative_to(root).as_posix(): path.stat().st_size for path in files}
         self._plan_replacement(map(_folder_of, sizes))
         with progress_bar("Uploading", sum(sizes.values()), "B") as bar:
@@ -117,7 +116,7 @@ class _Uploader:
 
     def _plan_replacement(self, fields: Iterable[str]) -> None:
         """Before anything is sent, list the old store's files, and refuse a field that would replace a user's array."""
-        if not self._claimed:
+        if not self._has_lock:
             new_folders = {"", INDEX_FOLDER, *fields}
             old_folders = self._old_folders or new_folders
             for name in self.existing:
@@ -128,9 +127,9 @@ class _Uploader:
             }
 
     def _send(self, root: Path, name: str) -> None:
-        if not self._claimed:
-            self._claim()
-            self.remove_all(name for name in self.existing if name.startswith(f"{REPLACEMENT}/"))
+        if not self._has_lock:
+            self._take_lock()
+            self._remove_all(name for name in self.existing if name.startswith(f"{REPLACEMENT}/"))
             self._uses_drafts = MANIFEST in self.existing and self._can_copy()
         if self._uses_drafts:
             self.drafts.append(f"{REPLACEMENT}/{name}")
@@ -140,14 +139,14 @@ class _Uploader:
 
     def _can_copy(self) -> bool:
         """Whether the server copies files. Those of FTP and SFTP do not."""
-        trial = f"{REPLACEMENT}/{CLAIM}"
+        trial = f"{REPLACEMENT}/{_UPLOAD_LOCK}"
         try:
-            self.call("cp_file", CLAIM, to=trial)
+            self.call("cp_file", _UPLOAD_LOCK, to=trial)
         except TransientError:
             raise
         except RemoteError:
             return False
-        self.remove(trial)
+        self._remove(trial)
         return True
 
     def put_in_place(self) -> None:
@@ -157,45 +156,53 @@ class _Uploader:
             self.call("cp_file", draft, to=_final_name(draft))
 
     def _make_way(self, name: str) -> None:
+        """Note a file as sent. If it is the first to take the place of an old one, delete the whole old store."""
         if self._replaced and (name in self._replaced or name == MANIFEST):
             self._old_store_broken = True
-            self.remove_all(self._replaced)
+            self._remove_all(self._replaced)
             self._replaced = set()
         self.sent.append(name)
 
-    def _claim(self) -> None:
+    def _take_lock(self) -> None:
         """Keep out a second upload that also found the URL vacant, where the server can."""
+        mode = "overwrite" if _UPLOAD_LOCK in self.existing else "create"
         try:
-            self.call("pipe_file", CLAIM, data=_CLAIM_TEXT, mode="overwrite" if CLAIM in self.existing else "create")
+            self.call("pipe_file", _UPLOAD_LOCK, data=_UPLOAD_LOCK_TEXT, mode=mode)
         except FileNotFoundError:
             raise PathNotFoundError(f"The bucket of {self.dest.location()} does not exist. Make it first.") from None
-        except RemoteError:
-            self.call("pipe_file", CLAIM, data=_CLAIM_TEXT)
-        self._claimed = True
+        except RemoteError:  # Some servers refuse a write that has a condition.
+            self.call("pipe_file", _UPLOAD_LOCK, data=_UPLOAD_LOCK_TEXT)
+        self._has_lock = True
         if MANIFEST not in self.existing and self.call("exists", MANIFEST):
             raise PathExistsError(f"Another upload has just put a store at {self.dest.location()}. Choose a new URL.")
 
-    def remove(self, name: str) -> None:
+    def finish(self) -> None:
+        """Delete the drafts and the lock, once the new store is in place."""
+        self._remove_all(self.drafts)
+        self._remove(_UPLOAD_LOCK)
+
+    def _remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.call("rm_file", name)
 
-    def remove_all(self, names: Iterable[str]) -> None:
+    def _remove_all(self, names: Iterable[str]) -> None:
         """Metadata goes before what it lists, or a stock library would show new pixels or zeros as the old."""
         for name in sorted(names, key=lambda name: _sending_order(_final_name(name)), reverse=True):
-            self.remove(name)
+            self._remove(name)
 
     def roll_back(self) -> None:
         """Delete what was sent, so that the same call can be made again. Drafts stay if the old store is gone."""
         for name in reversed(self.sent):
-            self.remove(name)
+            self._remove(name)
         if not self._old_store_broken:
-            self.remove_all(self.drafts)
-        # The claim is what marks the remains of an earlier store or upload as ours to replace.
-        if self._claimed and not self._old_store_broken and CLAIM not in self.existing:
-            self.remove(CLAIM)
+            self._remove_all(self.drafts)
+        # The lock is what marks the remains of an earlier store or upload as ours to replace.
+        if self._has_lock and not self._old_store_broken and _UPLOAD_LOCK not in self.existing:
+            self._remove(_UPLOAD_LOCK)
 
 
 def _sending_order(name: str) -> tuple[bool, ...]:
+    """Segments and index files come first, then each folder's metadata, then the store's, and last the manifest."""
     return name == MANIFEST, "/" not in name, name.endswith(".json")
 
 
@@ -210,6 +217,6 @@ def _folder_of(name: str) -> str:
 def _is_store_file(name: str) -> bool:
     folder, _, file = name.rpartition("/")
     if not folder:
-        return file in (MANIFEST, SPARE_MANIFEST, zarr.METADATA, hdf5.VIRTUAL_FILE, *_LOCKS)
+        return file in (MANIFEST, SPARE_MANIFEST, zarr.METADATA, hdf5.VIRTUAL_FILE, *_WRITERS_LOCKS)
     pattern = INDEX_NAME if folder == INDEX_FOLDER else f"{SEGMENT_NAME}|{re.escape(zarr.METADATA)}"
     return bool(re.fullmatch(pattern, file))

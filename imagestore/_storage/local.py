@@ -25,7 +25,7 @@ from imagestore._storage.folder import Folder, MissingFileError, check_segment
 if sys.platform == "win32":
     import msvcrt
 
-_PROBE_READS = 8  # The time of these first reads shows whether the data comes from the drive or the cache.
+_TIMED_READS = 8  # The time of these first reads shows whether the data comes from the drive or the cache.
 _SECONDS_PER_CACHED_READ = 50e-6
 _THREADS = 8
 
@@ -138,9 +138,9 @@ class LocalFolder(Folder):
                     seconds += time.perf_counter() - started
             return seconds
 
-        probe, rest = np.split(np.arange(len(files), dtype=np.int64), [_PROBE_READS])
+        first, rest = np.split(np.arange(len(files), dtype=np.int64), [_TIMED_READS])
         # Threads overlap a drive's waits, and on cached data cost more than they save.
-        if read(probe) < _PROBE_READS * _SECONDS_PER_CACHED_READ or len(rest) < 2:
+        if read(first) < _TIMED_READS * _SECONDS_PER_CACHED_READ or len(rest) < 2:
             read(rest)
             return
         with ThreadPoolExecutor(_THREADS) as pool:

@@ -153,7 +153,7 @@ def _write_index(
 ) -> None:
     """An array for each column, and beside one that has missing values a bool array that marks them."""
     names = Names(["zarr.json", *(field.name for field in export_input.fields)])
-    stored_as = {column: names.claim(_array_name(column)) for column in export_input.schema.names}
+    stored_as = {column: names.reserve(_array_name(column)) for column in export_input.schema.names}
     arrays: dict[str, _DiskArray] = {}
     missing_masks: dict[str, _DiskArray] = {}
     for rows, table in export_input.tables():
@@ -164,7 +164,7 @@ def _write_index(
                 arrays[column] = create(name, shape, values.dtype, export_input.rows_per_table)
                 arrays[column].attrs.update({"column": column, "type": _type_name(table[column].type)})
             if missing.any() and column not in missing_masks:
-                arrays[column].attrs["missing"] = mask_name = names.claim(f"{name}_missing")
+                arrays[column].attrs["missing"] = mask_name = names.reserve(f"{name}_missing")
                 missing_masks[column] = create(mask_name, shape, missing.dtype, export_input.rows_per_table)
             arrays[column][rows] = storable(values)
             if column in missing_masks:

@@ -70,7 +70,7 @@ def _check_destination(path: Path, store_location: str, is_folder: bool, overwri
             raise BadValueError(f"The output takes the place of {path}, which is in use. Give a new folder inside it.")
         if not any(path.iterdir()):
             return
-        if not _is_unchanged_export(path):
+        if not _is_only_an_export(path):
             raise PathExistsError(
                 f"{path} holds files that are not from an earlier export, so it is left alone. Give a new folder."
             )
@@ -106,7 +106,8 @@ def _mark_as_export(folder: Path) -> None:
         (folder / _MARKER).write_text(json.dumps({"attributes": {_MARKER: _fingerprint(folder)}}), "utf-8")
 
 
-def _is_unchanged_export(folder: Path) -> bool:
+def _is_only_an_export(folder: Path) -> bool:
+    """Whether a folder has just the names that an export left in it. The files' contents are not looked at."""
     for file in (folder / _ZARR_GROUP, folder / _MARKER):
         with contextlib.suppress(ValueError, LookupError, TypeError):
             if file.is_file() and json.loads(file.read_bytes())["attributes"][_MARKER] == _fingerprint(folder):

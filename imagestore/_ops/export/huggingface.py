@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from imagestore._base.errors import BadValueError
+from imagestore._base.text import format_count
 from imagestore._native.threads import parallel_map
 from imagestore._ops.export import parquet
 from imagestore._ops.export.file_names import name_files
@@ -31,14 +32,14 @@ def write(export_input: ExportInput, path: Path) -> None:
 
 def _file_type(field: ExportField) -> FileType:
     """A type of file from which Pillow, and so `datasets`, gets the field's very pixels."""
-    dtype, channels = field.dtype.name, max(field.channels, default=1)
+    dtype, channels = field.dtype.name, field.channel_count
     if field.holds_files or FILE_TYPES["png"].can_hold(dtype, channels):
         return FILE_TYPES["png"]
     if dtype in ("int32", "float32") and channels == 1:
         return FILE_TYPES["tiff"]
     raise BadValueError(
         f"An image column of Hugging Face's cannot hold {field.name!r} of {field.selection.location} without loss, as "
-        f"it is {dtype} with {channels} channel{'s' * (channels > 1)}. Pass --format parquet, which holds any array."
+        f"it is {dtype} with {format_count(channels, 'channel')}. Pass --format parquet, which holds any array."
     )
 
 

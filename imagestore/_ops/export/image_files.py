@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from imagestore._base.arrays import Array
 from imagestore._base.errors import BadValueError
+from imagestore._base.text import format_count
 from imagestore._index import arrow
 from imagestore._native.threads import parallel_map
 from imagestore._ops.export.csv_index import write_csv
@@ -31,13 +32,13 @@ class FileType(NamedTuple):
 
     def check(self, export_input: ExportInput, *, as_stored: bool = False) -> None:
         for field in export_input.fields:
-            dtype, channels = field.dtype.name, max(field.channels, default=1)
+            dtype, channels = field.dtype.name, field.channel_count
             if not (self.can_hold(dtype, channels) or (as_stored and field.holds_files)):
                 capable = [name for name, other in FILE_TYPES.items() if other.can_hold(dtype, channels)]
                 alternatives = " or ".join(f"--format {name}" for name in capable)
                 raise BadValueError(
                     f"{self.name} cannot hold {field.name!r} of {export_input.location} without loss, as it is {dtype} "
-                    f"with {channels} channel{'s' * (channels > 1)}. Write a folder with {alternatives}, "
+                    f"with {format_count(channels, 'channel')}. Write a folder with {alternatives}, "
                     "or a .parquet file."
                 )
 
@@ -119,7 +120,7 @@ def _save_batches(file_type: FileType, export_input: ExportInput, path: Path, as
     """Save each batch's files, and yield its rows of the index with their names."""
     fields, taken = export_input.fields, Names(export_input.schema.names)
     folders = [f"{field.name}/" for field in fields] if len(fields) > 1 else [""]
-    columns = [taken.claim(folder.replace("/", "_") + "file") for folder in folders]
+    columns = [taken.reserve(folder.replace("/", "_") + "file") for folder in folders]
     names = [name_files(export_input, field, file_type.suffix, as_stored=as_stored) for field in fields]
     read = ExportField.read_as_stored if as_stored else ExportField.read
     for ordinals, positions, batch in export_input.batches(read):

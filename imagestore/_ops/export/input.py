@@ -15,7 +15,7 @@ from imagestore._read.crop import crop_positions
 from imagestore._read.region import AnyRegion, resolve_region
 from imagestore._read.selection import Selection, require_same_sizes
 
-ImageBatch: TypeAlias = Array | list[Array]
+Images: TypeAlias = Array | list[Array]
 """One array of images, or a list of them if their sizes differ."""
 PadArgument: TypeAlias = str | float | Sequence[float] | None
 """A `pad` as the user gave it: the name of a mode, a number, or a number for each channel."""
@@ -56,6 +56,10 @@ class ExportField:
             extremes += [sizes.min(axis=0), sizes.max(axis=0)]
         self.shape = None if np.ptp(extremes, axis=0).any() else (*extremes[0].tolist(), *self.channels)
 
+    @property
+    def channel_count(self) -> int:
+        return max(self.channels, default=1)
+
     def _sizes(self, positions: Ints) -> Ints:
         """The height and width of each image as it is exported, with shape (N, 2)."""
         places = self.selection.places(positions)
@@ -78,7 +82,7 @@ class ExportField:
         sizes: Ints = self._sizes(positions).prod(axis=1) * self._pixel_bytes
         return sizes
 
-    def read(self, positions: Ints) -> ImageBatch:
+    def read(self, positions: Ints) -> Images:
         """The images at these positions. They are verified now, because damage could not be found in the output."""
         if not self.crop:
             return read_checked(self.selection, positions)
@@ -87,7 +91,7 @@ class ExportField:
                 read_checked(self.selection, batch)
         return crop_positions(self.selection, positions, self.crop.region, pad=self.crop.pad)
 
-    def read_as_stored(self, positions: Ints) -> ImageBatch | list[bytes]:
+    def read_as_stored(self, positions: Ints) -> Images | list[bytes]:
         """The image files at these positions if the field holds files, and otherwise their pixels."""
         if not self.holds_files:
             return self.read(positions)

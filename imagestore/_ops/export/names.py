@@ -44,7 +44,7 @@ class Names:
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(map(fold_case, taken))
 
-    def claim(self, name: str) -> str:
+    def reserve(self, name: str) -> str:
         while fold_case(name) in self._taken:
             name += "_"
         self._taken.add(fold_case(name))

@@ -14,7 +14,7 @@ import pyarrow as pa
 from imagestore._base.arrays import as_bytes
 from imagestore._base.errors import BadValueError
 from imagestore._index.lists import has_items
-from imagestore._ops.export.input import ExportField, ExportInput, ImageBatch
+from imagestore._ops.export.input import ExportField, ExportInput, Images
 from imagestore._ops.export.names import Names
 
 _MAX_IMAGE_BYTES = 2**30  # A Parquet page holds under 2 GiB, and may hold a batch of other images too.
@@ -39,7 +39,7 @@ def write(export_input: ExportInput, path: Path) -> None:
 def image_columns(export_input: ExportInput) -> list[str]:
     """The name of each field's column."""
     names = Names(export_input.schema.names)
-    return [names.claim(field.name) for field in export_input.fields]
+    return [names.reserve(field.name) for field in export_input.fields]
 
 
 def write_columns(
@@ -85,7 +85,7 @@ def _npy_header(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> bytes:
     return header.getvalue()
 
 
-def _encode_npy(images: ImageBatch) -> pa.Array:
+def _encode_npy(images: Images) -> pa.Array:
     if isinstance(images, list):
         return pa.array([_npy_header(image.shape, image.dtype) + image.tobytes() for image in images], pa.binary())
     header = np.frombuffer(_npy_header(images.shape[1:], images.dtype), np.uint8)

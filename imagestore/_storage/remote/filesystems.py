@@ -29,7 +29,7 @@ class FsspecTransport:
         import fsspec
 
         if url.scheme not in {*fsspec.available_protocols(), *fsspec.registry}:
-            raise ImportError
+            raise ImportError  # `translate_error` then says which packages to install.
         self._fs, self._root = fsspec.url_to_fs(url.with_user, **{**options, "skip_instance_cache": True})
         # A synchronous file system, such as FTP, may have only one connection.
         self._slots = asyncio.Semaphore(MAX_CONCURRENT_REQUESTS if self._fs.async_impl else 1)

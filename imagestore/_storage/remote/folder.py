@@ -32,8 +32,11 @@ class _SegmentRequest(NamedTuple):
 class _Version(NamedTuple):
     """The object in which a segment's stamp was found, and how many bytes had been committed to it."""
 
-    identity: Reply
+    identity: Reply  # This is a reply without its data.
     end: int
+
+
+_UNSEEN = Reply(b"unseen")  # A `_Version` has this identity until a reply shows which object is there.
 
 
 class RemoteFolder(Folder):
@@ -150,9 +153,6 @@ class RemoteFolder(Folder):
             f"{self.location(name)} has been replaced since this handle first read it. Once no upload is under way, "
             "open the store again."
         )
-
-
-_UNSEEN = Reply(b"unseen")
 
 
 def _has_been_seen(version: _Version | None) -> bool:

@@ -61,7 +61,7 @@ class HttpTransport:
             self._links.clear()  # They may lead to the files of an earlier version.
         if not (span and self._has_redirected and self._links_last):
             return await self.follow(self._own_link(name), span)
-        for _ in ("kept", "fresh"):
+        for _ in range(2):  # A link that was kept may have expired, so a fresh one is tried too.
             link = await self._link(name)
             try:
                 reply = await self.follow(link or self._own_link(name), span)

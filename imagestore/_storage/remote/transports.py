@@ -83,8 +83,8 @@ async def read_reply(
     return reply if reply.has_strong_etag else reply._replace(modified=headers.get("last-modified"))
 
 
-def check_length(data: bytes, span: Span | None) -> bytes:
-    if span and len(data) != span[1] - span[0]:
+def check_length(data: bytes, span: Span) -> bytes:
+    if len(data) != span[1] - span[0]:
         raise ReplyError(f"a reply had {len(data):,} bytes instead of {span[1] - span[0]:,}", transient=True)
     return data
 
