@@ -263,3 +263,9 @@ def test_names_may_start_with_the_folder_of_the_label_file(migrate, tmp_path):
     root = photos(tmp_path / "chest", "p1/study1/view.png", "p2/study1/view.png")
     labels = write(root / "train.csv", b"Path,age\nchest/p2/study1/view.png,20\nchest/p1/study1/view.png,10\n")
     assert column(migrate(root, labels=labels), "age") == [10, 20]
+
+
+@pytest.mark.parametrize("text", ['{\n"a.png": 1,\n"b.png" 2\n}', '[{"key": 0},\n{"key": 1},\n{"key" 2}]'])
+def test_broken_json_is_refused_with_the_line_at_fault(text, migrate, tmp_path):
+    with pytest.raises(ImageStoreError, match="not valid JSON in line 3"):
+        migrate(A, labels=write(tmp_path / "labels.json", text.encode()))

@@ -31,6 +31,7 @@ from imagestore._migrate.label.spreadsheet import read_rows
 
 _MAX_COLUMNS = 256  # A dict with more keys than this has one for each image.
 _JSON_START = re.compile(r'\s*(\{\s*"|\[)|(.*\n){1,3}\{"')
+_ONE_JSON_VALUE = re.compile(r"\s*(\[|\{\s*\n)")  # JSON Lines of rows does not start so.
 _TABLE_NAME = re.compile(r"\.([ct]sv|jsonl?)(\.\w+)?$", re.IGNORECASE)
 _CONTROL_BYTES = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
 
@@ -83,7 +84,9 @@ def _parse_json(text: str) -> object:
     """The rows of JSON Lines or of a JSON list, or an object that maps file names to labels."""
     try:
         value = json.loads(text, object_pairs_hook=_unique_keys)
-    except json.JSONDecodeError:
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data" and _ONE_JSON_VALUE.match(text):
+            raise SourceError(f"is not valid JSON in line {error.lineno}: {error.msg}.") from None
         return [
             _parse_json_line(line, number) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()
         ]
