@@ -1,4 +1,4 @@
-"""Stops a run that meets masks or annotations unasked, and gives the command that takes them."""
+"""Notices masks and annotations that a run meets unasked, and says how to take them. Obvious ones stop the run."""
 
 import os
 import shlex
@@ -8,10 +8,16 @@ from itertools import chain, count
 from pathlib import PurePath
 from typing import NamedTuple
 
+import numpy as np
+
 from imagestore._base.errors import ImageStoreError, SourceError
+from imagestore._index.boxes import is_box_type
 from imagestore._migrate.annotations.files import AnnotationFiles, sort_by_format
+from imagestore._migrate.annotations.hugging_face import looks_like_objects
 from imagestore._migrate.annotations.yolo import starts_with_box
 from imagestore._migrate.commit.target import Target, source_table_of
+from imagestore._migrate.common.columns import is_text
+from imagestore._migrate.common.report import Report
 from imagestore._migrate.common.types import Findings, Source
 from imagestore._migrate.common.vocabulary import TEXT_FILE
 from imagestore._migrate.find.ignored import is_readme
@@ -20,6 +26,9 @@ from imagestore._migrate.pair.doubtful_masks import DoubtfulMasks
 from imagestore._migrate.pair.fields import pair_sources
 from imagestore._migrate.pair.mask_names import may_be_mask
 from imagestore._migrate.pair.obvious_masks import MaskFiles, find_masks
+from imagestore._store import selection_of
+
+_ROWS_TO_LOOK_AT = 100
 
 
 class Command(NamedTuple):
@@ -88,6 +97,22 @@ def check_not_annotations(label_files: Sequence[str], command: Command) -> None:
         paths += [os.path.join(top, name) for top, _, names in os.walk(given) for name in names]
     if (files := sort_by_format(paths, starts_with_box)).with_objects:
         raise _annotations_error(files.with_objects[0], command.format(_flags_for(files)), [])
+
+
+def advise_on_objects_columns(target: Target, report: Report) -> None:
+    """After a run without `--annotations`, say how a column of objects, which is kept as JSON, can become boxes."""
+    if target.store is None:
+        return
+    index = selection_of(target.store).snapshot.index
+    if any(is_box_type(column.type) for column in index.schema):
+        return
+    first_rows = np.arange(min(len(index), _ROWS_TO_LOOK_AT), dtype=np.int64)
+    for column in index.schema:
+        if is_text(column.type) and looks_like_objects(index.column(column.name, first_rows)):
+            note = (
+                f"kept as JSON text; to train on its boxes, migrate into a new store with --annotations {column.name}"
+            )
+            report.add_findings(f"the column {column.name!r}", Findings(notes=[note]))
 
 
 def _annotations_error(path: str, command: str, remarks: list[str]) -> SourceError:

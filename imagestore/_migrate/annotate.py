@@ -13,11 +13,9 @@ from imagestore._base.errors import MissingExtraError, SourceError
 from imagestore._base.progress import progress_bar
 from imagestore._base.text import format_count
 from imagestore._index import lists
-from imagestore._index.boxes import is_box_type
 from imagestore._index.table import NOT_FOUND
 from imagestore._migrate.annotations.apply import boxes_of_images, stored_name_of
 from imagestore._migrate.annotations.boxes import BoxColumn, Joined
-from imagestore._migrate.annotations.hugging_face import looks_like_objects
 from imagestore._migrate.annotations.read import GivenAnnotations
 from imagestore._migrate.annotations.sizes import ImageSizes, SizeLog
 from imagestore._migrate.annotations.table import BOX_COLUMN
@@ -32,7 +30,6 @@ from imagestore._migrate.commit.boxes import (
 )
 from imagestore._migrate.commit.rows import RunImages
 from imagestore._migrate.commit.target import Target
-from imagestore._migrate.common.columns import is_text
 from imagestore._migrate.common.folder_rule import split_in
 from imagestore._migrate.common.inventory import list_names
 from imagestore._migrate.common.options import Options
@@ -46,7 +43,6 @@ from imagestore._store import selection_of, transaction_on
 from imagestore._write.transaction import Transaction
 
 _FLAG = "--annotations"
-_ROWS_TO_LOOK_AT = 100
 
 
 class Annotator:
@@ -120,9 +116,8 @@ class Annotator:
         write_boxes(transaction, ids, boxes, findings, is_new=not was_given_before)
         for join in joins:
             # Images of several splits often lie in one folder, and only their JSON files' names tell them apart.
-            if not (given.column or join.annotations.are_files) and (
-                split := split_in(os.path.basename(join.annotations.path))
-            ):
+            is_json = not (given.column or join.annotations.are_files)
+            if is_json and (split := split_in(os.path.basename(join.annotations.path))):
                 write_splits(transaction, ids.filter(join.entries != NOT_FOUND), split)
         _describe(boxes, joins, images, had_boxes, findings)
         if column := self._given.column:
@@ -135,8 +130,9 @@ class Annotator:
         for name in dict.fromkeys(sources):
             if name in self._sizes or (status := self._statuses[name]).has_changed:
                 continue
-            options = Options.from_json(status.entry.options, trust=self._options.trust) if status.entry else None
-            options = options or self._options
+            options = self._options
+            if status.entry:
+                options = Options.from_json(status.entry.options, trust=options.trust)
             if found := jpeg_origin_and_size(status.source, options):
                 self._sizes.add(name, [found])
             else:
@@ -148,20 +144,6 @@ class Annotator:
                 with contextlib.suppress(SourceError, MissingExtraError):  # Its boxes are then reported as not taken.
                     bar.update(sum(map(len, self._sizes.watch(source.name, start()[0]))))
         return self._sizes.sizes_of(sources)
-
-
-def advise_on_objects_columns(target: Target, report: Report) -> None:
-    """After a run without `--annotations`, say how a column of objects, which is kept as JSON, can become boxes."""
-    if target.store is None:
-        return
-    index = selection_of(target.store).snapshot.index
-    if any(is_box_type(column.type) for column in index.schema):
-        return
-    first_rows = np.arange(min(len(index), _ROWS_TO_LOOK_AT), dtype=np.int64)
-    for column in index.schema:
-        if is_text(column.type) and looks_like_objects(index.column(column.name, first_rows)):
-            note = f"kept as JSON text; to train on its boxes, migrate into a new store with {_FLAG} {column.name}"
-            report.add_findings(f"the column {column.name!r}", Findings(notes=[note]))
 
 
 @contextlib.contextmanager

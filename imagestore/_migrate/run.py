@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Never, Protocol
 from imagestore._base.errors import MissingExtraError, SourceError
 from imagestore._base.progress import progress_bar
 from imagestore._base.text import format_count
-from imagestore._migrate.annotate import Annotator, advise_on_objects_columns
+from imagestore._migrate.advice import advise_on_objects_columns
+from imagestore._migrate.annotate import Annotator
 from imagestore._migrate.commit.committer import Committer
 from imagestore._migrate.commit.entries import refresh_entry, source_entry, with_findings
 from imagestore._migrate.commit.folder_labels import folder_rule

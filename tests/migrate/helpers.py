@@ -11,6 +11,7 @@ import numpy as np
 from click.testing import CliRunner
 from PIL import Image
 
+from imagestore import ImageStoreError
 from imagestore._cli import commands
 
 
@@ -90,4 +91,13 @@ def run(*arguments):
 def succeeds(*arguments):
     code, output = run(*arguments)
     assert code == 0, output
+    return output
+
+
+def fails(*arguments):
+    try:
+        code, output = run(*arguments)
+    except ImageStoreError as error:
+        return str(error)
+    assert code == 1, output
     return output

@@ -14,7 +14,7 @@ from PIL import Image
 import imagestore
 from imagestore._base.errors import SourceError
 from imagestore._migrate.annotations import table
-from tests.migrate.helpers import column, encode, run, write
+from tests.migrate.helpers import column, encode, fails, succeeds, write
 from tests.samples import SAMPLES, needs_samples
 
 HEIGHT, WIDTH = 40, 80
@@ -136,31 +136,16 @@ def boxes(path):
     return members(path, "label", "top", "left", "height", "width")
 
 
-def succeed(*arguments):
-    code, output = run(*arguments)
-    assert code == 0, output
-    return output
-
-
-def fail(*arguments):
-    try:
-        code, output = run(*arguments)
-    except imagestore.ImageStoreError as error:
-        return str(error)
-    assert code != 0, output
-    return output
-
-
 @FORMATS
 @pytest.mark.slow
 def test_each_format_gives_the_same_boxes_and_is_taken_whole(root, path, make):
     given = make(root)
-    output = succeed("migrate", root, path, "--annotations", given, "--dry-run", "--strict")
+    output = succeeds("migrate", root, path, "--annotations", given, "--dry-run", "--strict")
     assert "3 objects in 2 images" in output
     assert not path.exists()
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", given)
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", given)
     assert boxes(path) == EXPECTED
-    assert COMPLETE in succeed("verify", path, "--against", root, "--strict")
+    assert COMPLETE in succeeds("verify", path, "--against", root, "--strict")
 
 
 @FORMATS
@@ -170,18 +155,18 @@ def test_each_format_gives_the_same_boxes_and_is_taken_whole(root, path, make):
 )
 @pytest.mark.slow
 def test_boxes_follow_resizing(root, path, make, flags, down, across):
-    succeed("migrate", root, path, "--annotations", make(root), *flags)
+    succeeds("migrate", root, path, "--annotations", make(root), *flags)
     scaled = [[(label, y * down, x * across, h * down, w * across) for label, y, x, h, w in row] for row in EXPECTED]
     assert boxes(path) == scaled
-    succeed("verify", path, "--against", root)
+    succeeds("verify", path, "--against", root)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [make_yolo, make_parquet])
 def test_workers_give_the_same_boxes(root, path, tmp_path, make):
     given = make(root)
-    succeed("migrate", root, path, "--annotations", given, "--max-side", "40", "--workers", "2")
-    succeed("migrate", root, tmp_path / "serial.zarr", "--annotations", given, "--max-side", "40")
+    succeeds("migrate", root, path, "--annotations", given, "--max-side", "40", "--workers", "2")
+    succeeds("migrate", root, tmp_path / "serial.zarr", "--annotations", given, "--max-side", "40")
     assert boxes(path) == boxes(tmp_path / "serial.zarr") != EXPECTED
 
 
@@ -201,21 +186,21 @@ def test_a_later_run_adds_boxes_to_resized_images(root, path, suffix):
     for file in sorted((root / "images").iterdir()) if suffix == "jpg" else ():
         write(file.with_suffix(".jpg"), encode(IMAGE, "JPEG"))
         file.unlink()
-    succeed("migrate", root / "images", path, "--max-side", "40")
-    assert "3 objects" in succeed("migrate", root / "images", path, "--annotations", labels, "--dry-run")
-    succeed("migrate", root / "images", path, "--annotations", labels)
+    succeeds("migrate", root / "images", path, "--max-side", "40")
+    assert "3 objects" in succeeds("migrate", root / "images", path, "--annotations", labels, "--dry-run")
+    succeeds("migrate", root / "images", path, "--annotations", labels)
     assert boxes(path)[1] == [("dog", 10, 25, 5, 10)]
     before = (path / "imagestore.json").read_bytes()
-    assert "replaced" not in succeed("migrate", root / "images", path, "--annotations", labels)
+    assert "replaced" not in succeeds("migrate", root / "images", path, "--annotations", labels)
     assert (path / "imagestore.json").read_bytes() == before
 
 
 def test_an_interrupted_run_resumes(root, path):
     given = make_coco(root)
     write(root / "images" / "c.png", b"\x89PNG\r\n\x1a\nbroken")
-    assert "the same command resumes" in fail("migrate", root, path, "--annotations", given)
+    assert "the same command resumes" in fails("migrate", root, path, "--annotations", given)
     add_images(root / "images", ["c"])
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", given)
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", given)
     assert boxes(path) == EXPECTED
 
 
@@ -224,28 +209,28 @@ def test_images_in_an_archive_are_joined_by_their_members(root, path):
     with zipfile.ZipFile(root / "train2017.zip", "w") as archive:
         for name in OBJECTS:
             archive.writestr(f"train2017/{name}.png", encode(IMAGE))
-    succeed("migrate", root / "train2017.zip", path, "--annotations", given, "--max-side", "40")
+    succeeds("migrate", root / "train2017.zip", path, "--annotations", given, "--max-side", "40")
     assert boxes(path)[1:] == [[("dog", 10, 25, 5, 10)], []]
 
 
 @FILE_FORMATS
 @pytest.mark.slow
 def test_verify_follows_a_moved_folder_and_sees_changed_boxes(root, path, tmp_path, make):
-    succeed("migrate", root, path, "--annotations", make(root))
+    succeeds("migrate", root, path, "--annotations", make(root))
     moved = root.rename(tmp_path / "moved")
-    assert COMPLETE in succeed("verify", path, "--against", moved)
+    assert COMPLETE in succeeds("verify", path, "--against", moved)
     with imagestore.ImageStore.open(path, "a") as store:
         changed = [column(store, "objects")[1][0] | {"left": 51.0}]
         store.update([1], {"objects": [changed]})
-    assert "differs in the boxes of 1 image" in fail("verify", path, "--against", moved)
+    assert "differs in the boxes of 1 image" in fails("verify", path, "--against", moved)
 
 
 def test_verify_says_when_the_annotations_are_gone(root, path):
     given = make_coco(root)
-    succeed("migrate", root, path, "--annotations", given)
-    assert COMPLETE in succeed("verify", path, "--against", root / "images" / "a.png")
+    succeeds("migrate", root, path, "--annotations", given)
+    assert COMPLETE in succeeds("verify", path, "--against", root / "images" / "a.png")
     given.unlink()
-    assert "Not compared: the labels in" in succeed("verify", path, "--against", root)
+    assert "Not compared: the labels in" in succeeds("verify", path, "--against", root)
 
 
 def test_coco_keeps_simple_attributes_and_reports_the_rest(root, path):
@@ -259,8 +244,8 @@ def test_coco_keeps_simple_attributes_and_reports_the_rest(root, path):
     third |= {"bbox": [], "segmentation": [[50, 20, 70, 20, 60, 30]]}
     document["annotations"] += [{"image_id": 99, "bbox": [0, 0, 1, 1]}, {"image_id": 9, "caption": "no box"}]
     given = save_json(root / "boxes.json", document)
-    outputs = [succeed("migrate", root, path, "--annotations", given, "--max-side", "40")]
-    outputs.append(succeed("verify", path, "--against", root))
+    outputs = [succeeds("migrate", root, path, "--annotations", given, "--max-side", "40")]
+    outputs.append(succeeds("verify", path, "--against", root))
     assert boxes(path)[1:] == [[("dog", 10, 25, 5, 10)], []]
     names = ["original_id", "area", "iscrowd", "occluded", "supercategory", "score", "original_label", "category_id"]
     assert members(path, *names)[0] == [
@@ -277,7 +262,7 @@ def test_members_may_appear_and_change_type_in_a_later_chunk(root, path, monkeyp
     add_images(root)
     document = coco()
     document["annotations"][1]["score"], document["annotations"][2]["score"] = 1, 0.5
-    succeed("migrate", root, path, "--annotations", save_json(root / "boxes.json", document))
+    succeeds("migrate", root, path, "--annotations", save_json(root / "boxes.json", document))
     assert members(path, "score") == [[(None,), (1,)], [(0.5,)], []]
 
 
@@ -286,18 +271,18 @@ def test_a_contradicting_size_and_a_missing_image_are_reported(root, path):
     document = coco()
     document["images"][0]["width"] = 160
     given = save_json(root / "boxes.json", document)
-    output = fail("migrate", root, path, "--annotations", given, "--strict")
+    output = fails("migrate", root, path, "--annotations", given, "--strict")
     assert "a.png is 40x80 pixels, and not 40x160" in output
     assert "c.png fits no migrated image" in output
     assert "nothing annotates 1 image, as in d.png" in output
     assert boxes(path) == [None, EXPECTED[1], []]
-    assert "not 40x160" in fail("verify", path, "--against", root, "--strict")
+    assert "not 40x160" in fails("verify", path, "--against", root, "--strict")
 
 
 @pytest.mark.parametrize("prefix", ["", "images/", ".\\images\\", "C:\\Users\\me\\set\\images\\", "../set/images/"])
 def test_file_names_may_have_folders(root, path, prefix):
     add_images(root / "images")
-    succeed("migrate", root, path, "--annotations", save_json(root / "boxes.json", coco(prefix)))
+    succeeds("migrate", root, path, "--annotations", save_json(root / "boxes.json", coco(prefix)))
     assert boxes(path) == EXPECTED
 
 
@@ -306,7 +291,7 @@ def test_each_split_has_its_own_json_for_the_same_names(root, path, place):
     for split, objects in (("train", OBJECTS["a"]), ("val", OBJECTS["b"])):
         add_images(root / split, ["1"])
         save_json(root / place.format(split), coco(objects={"1": objects}))
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", root)
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", root)
     assert boxes(path) == EXPECTED[:2]
 
 
@@ -314,21 +299,21 @@ def test_splits_that_only_the_files_names_give_are_kept(root, path):
     add_images(root / "images", "ab")
     for name, split in zip("ab", ("train", "val"), strict=True):
         save_json(root / f"{split}.json", coco(objects={name: OBJECTS[name]}))
-    succeed("migrate", root / "images", path, "--annotations", root / "train.json")
-    succeed("migrate", root / "images", path, "--annotations", root / "val.json")
+    succeeds("migrate", root / "images", path, "--annotations", root / "train.json")
+    succeeds("migrate", root / "images", path, "--annotations", root / "val.json")
     assert boxes(path) == EXPECTED[:2]
     with imagestore.ImageStore.open(path) as store:
         assert column(store, "split") == ["train", "val"]
-    assert COMPLETE in succeed("verify", path, "--against", root)
+    assert COMPLETE in succeeds("verify", path, "--against", root)
 
 
 def test_two_files_for_one_image_are_refused_or_reported(root, path):
     given, other = make_coco(root), save_json(root / "other.json", coco(objects={"a": OBJECTS["b"]}))
-    assert "both annotate" in fail("migrate", root, path, "--annotations", root / "*.json")
-    succeed("migrate", root / "images", path, "--annotations", given)
-    assert "earlier boxes of 1 image" in fail("migrate", root / "images", path, "--annotations", other, "--strict")
+    assert "both annotate" in fails("migrate", root, path, "--annotations", root / "*.json")
+    succeeds("migrate", root / "images", path, "--annotations", given)
+    assert "earlier boxes of 1 image" in fails("migrate", root / "images", path, "--annotations", other, "--strict")
     assert boxes(path) == [EXPECTED[1], *EXPECTED[1:]]
-    assert "boxes.json: differs" in fail("verify", path, "--against", root)
+    assert "boxes.json: differs" in fails("verify", path, "--against", root)
 
 
 @pytest.mark.parametrize("layout", ["{role}/{split}", "{split}/{role}", "{split}"])
@@ -338,14 +323,14 @@ def test_yolo_never_gives_an_image_another_splits_boxes(root, path, layout):
     write(root / layout.format(role="labels", split="train") / "1.rf.ab12.txt", yolo_text(OBJECTS["a"]).encode())
     write(root / layout.format(role="labels", split="val") / "2.txt", yolo_text(OBJECTS["b"]).encode())
     given = write(root / "data.yaml", b"nc: 2\nnames: ['cat', 'dog']\n")
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", given)
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", given)
     assert boxes(path) == [EXPECTED[0], [], [], EXPECTED[1]]
 
 
 def test_yolo_labels_of_another_split_are_not_taken(root, path):
     add_images(root / "images" / "val", ["1"])
     write(root / "labels" / "train" / "1.txt", yolo_text(OBJECTS["a"]).encode())
-    assert "fits no migrated image" in succeed("migrate", root / "images", path, "--annotations", root / "labels")
+    assert "fits no migrated image" in succeeds("migrate", root / "images", path, "--annotations", root / "labels")
     assert boxes(path) == [[]]
 
 
@@ -363,18 +348,18 @@ def test_class_names_are_found_and_stay_text(root, path, name, text):
     labels = make_yolo(root)
     (root / "data.yaml").unlink()
     write(root / name, text.encode())
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", labels)
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", labels)
     assert members(path, "label", "category_id") == [[("no", 0), ("010", 1)], [("010", 1)], []]
 
 
 def test_numbered_labels_can_be_given_names_later(root, path, tmp_path):
     labels = make_yolo(root)
     names = (root / "data.yaml").rename(tmp_path / "elsewhere.yaml")
-    assert "no class names were found" in succeed("migrate", root, path, "--annotations", labels)
+    assert "no class names were found" in succeeds("migrate", root, path, "--annotations", labels)
     assert members(path, "label")[1] == [(1,)]
-    succeed("migrate", root, path, "--annotations", labels, "--annotations", names)
+    succeeds("migrate", root, path, "--annotations", labels, "--annotations", names)
     assert boxes(path) == EXPECTED
-    succeed("verify", path, "--against", root)
+    succeeds("verify", path, "--against", root)
 
 
 @pytest.mark.parametrize(
@@ -390,7 +375,7 @@ def test_yolo_lines_of_other_kinds(root, path, line, settings, message):
     labels = make_yolo(root)
     write(labels / "b.txt", line.encode())
     write(root / "data.yaml", f"names: [cat, dog]\n{settings}".encode())
-    assert message in succeed("migrate", root, path, "--annotations", labels)
+    assert message in succeeds("migrate", root, path, "--annotations", labels)
     assert boxes(path) == EXPECTED
 
 
@@ -414,13 +399,13 @@ LAUGHS = '<!DOCTYPE a [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;">]><annotation><f
 def test_a_broken_file_stops_the_run_or_is_skipped(root, path, make, name, text, message):
     given = make(root)
     write(given / name, text.encode())
-    output = fail("migrate", root, path, "--annotations", given)
+    output = fails("migrate", root, path, "--annotations", given)
     assert name in output
     assert message in output
     assert not path.exists()
-    assert message in fail("migrate", root, path, "--annotations", given, "--skip-errors", "--strict")
+    assert message in fails("migrate", root, path, "--annotations", given, "--skip-errors", "--strict")
     assert boxes(path) == [EXPECTED[0], None, []]
-    assert message in fail("verify", path, "--against", root, "--strict")
+    assert message in fails("verify", path, "--against", root, "--strict")
 
 
 @pytest.mark.parametrize(
@@ -435,7 +420,7 @@ def test_a_broken_file_stops_the_run_or_is_skipped(root, path, make, name, text,
     ],
 )
 def test_json_that_is_not_coco_is_refused_with_the_cause(root, path, text, message):
-    assert message in fail("migrate", add_images(root), path, "--annotations", write(root / "x.json", text.encode()))
+    assert message in fails("migrate", add_images(root), path, "--annotations", write(root / "x.json", text.encode()))
 
 
 @FILE_FORMATS
@@ -445,7 +430,7 @@ def test_files_as_windows_saves_them(root, path, make, encoding):
     for file in root.rglob("*"):
         if file.is_file() and file.suffix != ".png":
             file.write_bytes(file.read_text().replace("\n", "\r\n\r\n").encode(encoding))
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", given)
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", given)
     assert boxes(path) == EXPECTED
 
 
@@ -454,10 +439,10 @@ def test_other_encodings_are_declared_or_named(root, path, tmp_path):
     text = voc_text("b", OBJECTS["b"]).replace("dog", "狗")
     write(given / "b.xml", f'<?xml version="1.0" encoding="GBK"?>{text}'.encode("gbk"))
     write(given / "a.xml", voc_text("a", OBJECTS["a"]).replace("cat", "кот").encode("cp1251"))
-    assert "--encoding" in fail("migrate", root, tmp_path / "x.zarr", "--annotations", given, "--strict")
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", given, "--encoding", "cp1251")
+    assert "--encoding" in fails("migrate", root, tmp_path / "x.zarr", "--annotations", given, "--strict")
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", given, "--encoding", "cp1251")
     assert members(path, "label") == [[("кот",), ("dog",)], [("狗",)], []]
-    assert COMPLETE in succeed("verify", path, "--against", root)
+    assert COMPLETE in succeeds("verify", path, "--against", root)
 
 
 def test_voc_keeps_simple_elements_and_reports_the_rest(root, path):
@@ -465,7 +450,7 @@ def test_voc_keeps_simple_elements_and_reports_the_rest(root, path):
     extra = "<pose>Left</pose><difficult>1</difficult><truncated/><part><name>head</name></part>"
     text = voc_text("b", OBJECTS["b"], extra, size=(0, 0))
     write(given / "b.xml", text.replace("<annotation>", '<annotation verified="yes"><owner>me</owner>').encode())
-    assert "the elements (@verified, owner, object/part)" in succeed("migrate", root, path, "--annotations", given)
+    assert "the elements (@verified, owner, object/part)" in succeeds("migrate", root, path, "--annotations", given)
     assert members(path, "pose", "difficult") == [[(None, None)] * 2, [("Left", 1)], []]
 
 
@@ -473,7 +458,7 @@ def test_voc_files_with_other_names_are_joined_by_their_filename(root, path):
     given = make_voc(root)
     for file in sorted(given.iterdir()):
         file.rename(given / f"boxes_{file.name}")
-    succeed("migrate", root, path, "--annotations", given)
+    succeeds("migrate", root, path, "--annotations", given)
     assert boxes(path) == EXPECTED
 
 
@@ -484,16 +469,16 @@ def test_yolo_files_may_be_named_like_lists_and_documents(root, path, prefix):
         write(root / "labels" / f"{prefix}{number}.txt", yolo_text(objects).encode())
     write(root / "labels" / "train.txt", b"images/a.png\n")
     write(root / "labels" / "LICENSE.txt", b"Use it freely.")
-    assert "labels/LICENSE.txt, labels/train.txt" in succeed(
+    assert "labels/LICENSE.txt, labels/train.txt" in succeeds(
         "migrate", root / "images", path, "--annotations", root / "labels"
     )
     assert boxes(path) == list(OBJECTS.values())
-    assert "holds the boxes of objects" in fail("migrate", root, root.parent / "unasked.zarr")
+    assert "holds the boxes of objects" in fails("migrate", root, root.parent / "unasked.zarr")
 
 
 def test_coco_names_in_another_split_are_reported(root, path):
     given = save_json(root / "boxes.json", coco("val/"))
-    output = fail("migrate", add_images(root / "train"), path, "--annotations", given, "--strict")
+    output = fails("migrate", add_images(root / "train"), path, "--annotations", given, "--strict")
     assert "annotations for the folder 'val' went to images of the same names" in output
 
 
@@ -501,7 +486,7 @@ def test_a_name_that_coco_lists_twice_is_reported_as_such(root, path):
     document = coco()
     document["images"].append(document["images"][0] | {"id": 99})
     given = save_json(root / "boxes.json", document)
-    output = fail("migrate", add_images(root / "images"), path, "--annotations", given, "--strict")
+    output = fails("migrate", add_images(root / "images"), path, "--annotations", given, "--strict")
     assert "a.png is listed more than once" in output and "no migrated image" not in output
 
 
@@ -520,7 +505,7 @@ def test_fractions_are_turned_with_their_image(migrate, orientation):
 def test_other_files_in_the_folder_are_reported(root, path):
     given = make_yolo(root)
     write(given / "notes.csv", b"a,b\n")
-    assert "notes.csv" in fail("migrate", root / "images", path, "--annotations", given, "--strict")
+    assert "notes.csv" in fails("migrate", root / "images", path, "--annotations", given, "--strict")
 
 
 @pytest.mark.parametrize("orientation", range(2, 9))
@@ -536,12 +521,12 @@ def test_boxes_lie_on_the_object_under_each_exif_orientation(root, path, orienta
     ys, xs = np.nonzero(upright[..., 0])
     box = (ys.min(), xs.min(), np.ptp(ys) + 1, np.ptp(xs) + 1)
     given = write(root / "b.xml", voc_text("b", [(1, *box)], size=upright.shape[:2]).encode())
-    output = succeed("migrate", root, path, "--annotations", given)
+    output = succeeds("migrate", root, path, "--annotations", given)
     assert boxes(path) == [[("dog", *box)]]
     assert ("taken to be drawn on the upright image" in output) == (orientation < 5)
     if orientation >= 5:
         write(given, voc_text("b", OBJECTS["b"]).encode())
-        assert "turned with their images" in succeed("migrate", root, path, "--annotations", given)
+        assert "turned with their images" in succeeds("migrate", root, path, "--annotations", given)
         assert boxes(path) == [[("dog", *box)]]
 
 
@@ -554,7 +539,7 @@ def test_images_whose_sizes_tell_how_boxes_were_drawn_speak_for_the_others(root,
         write(root / f"{orientation}.png", encode(as_saved, exif=exif))
         size = (HEIGHT, WIDTH) if do_all_agree or orientation < 8 else (WIDTH, HEIGHT)
         write(root / "xml" / f"{orientation}.xml", voc_text(orientation, OBJECTS["b"], size=size).encode())
-    output = succeed("migrate", root, path, "--annotations", root / "xml")
+    output = succeeds("migrate", root, path, "--annotations", root / "xml")
     assert ("3 images with an EXIF orientation were taken to be drawn before it" in output) == do_all_agree
     with imagestore.ImageStore.open(path) as store:
         (batch,) = store.select(range(7)).batches(7, samples=store.select(range(7)).boxes("objects"))
@@ -563,16 +548,16 @@ def test_images_whose_sizes_tell_how_boxes_were_drawn_speak_for_the_others(root,
 
 def test_a_column_of_objects_that_stays_text_is_pointed_out(root, path, tmp_path):
     make_parquet(root)
-    assert "a new store with --annotations objects" in succeed("migrate", root, path)
-    assert "a new store with --annot" not in succeed("migrate", root, tmp_path / "new", "--annotations", "objects")
+    assert "a new store with --annotations objects" in succeeds("migrate", root, path)
+    assert "a new store with --annot" not in succeeds("migrate", root, tmp_path / "new", "--annotations", "objects")
 
 
 def test_without_a_yaml_polygons_may_be_keypoints(root, path):
     labels = make_yolo(root)
     write(labels / "b.txt", b"1 0.625 0.5 0.875 0.5 0.75 0.75 0.7 0.7")
-    assert "kpt_shape" not in succeed("migrate", root, path, "--annotations", labels, "--dry-run")
+    assert "kpt_shape" not in succeeds("migrate", root, path, "--annotations", labels, "--dry-run")
     (root / "data.yaml").unlink()
-    assert "give a YAML with kpt_shape" in succeed("migrate", root, path, "--annotations", labels)
+    assert "give a YAML with kpt_shape" in succeeds("migrate", root, path, "--annotations", labels)
 
 
 def test_a_jpeg_header_gives_the_orientation_that_decoding_does(root, path, tmp_path):
@@ -580,19 +565,19 @@ def test_a_jpeg_header_gives_the_orientation_that_decoding_does(root, path, tmp_
     exif[0x0112] = 6
     write(root / "b.jpg", encode(IMAGE, "JPEG", exif=exif))
     given = write(tmp_path / "b.xml", voc_text("b", OBJECTS["b"]).encode())
-    succeed("migrate", root, path, "--max-side", "40")
-    succeed("migrate", root, path, "--annotations", given)
+    succeeds("migrate", root, path, "--max-side", "40")
+    succeeds("migrate", root, path, "--annotations", given)
     assert boxes(path) == [[("dog", 25, 5, 10, 5)]]
-    succeed("verify", path, "--against", root)
+    succeeds("verify", path, "--against", root)
 
 
 def test_the_order_of_a_columns_boxes_is_stated_or_asked_for(root, path, tmp_path):
     make_parquet(root)
-    output = succeed("migrate", root, tmp_path / "plain.zarr", "--annotations", "objects")
+    output = succeeds("migrate", root, tmp_path / "plain.zarr", "--annotations", "objects")
     assert "confirm that with --annotations objects:xywh" in output
     make_parquet(root, "xyxy", feature={"category": {"feature": {"names": NAMES}, "_type": "List"}})
-    assert "objects:xyxy" in fail("migrate", root, path, "--annotations", "objects")
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", "objects:xyxy")
+    assert "objects:xyxy" in fails("migrate", root, path, "--annotations", "objects")
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", "objects:xyxy")
     assert boxes(path) == EXPECTED
 
 
@@ -626,10 +611,10 @@ def test_a_metadata_file_may_hold_the_column(root, path):
     add_images(root)
     rows = [{"file_name": f"{name}.png", "objects": objects_value(objects)} for name, objects in OBJECTS.items()]
     write(root / "metadata.jsonl", "\n".join(map(json.dumps, rows)).encode())
-    succeed("migrate", root, path, "--annotations", "objects", "--dry-run")
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", "objects")
+    succeeds("migrate", root, path, "--annotations", "objects", "--dry-run")
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", "objects")
     assert boxes(path) == list(OBJECTS.values())
-    assert COMPLETE in succeed("verify", path, "--against", root)
+    assert COMPLETE in succeeds("verify", path, "--against", root)
 
 
 @pytest.mark.slow
@@ -640,23 +625,23 @@ def test_a_data_set_that_hugging_face_wrote(root, path):
     values = {"image": [Image.fromarray(IMAGE)] * 3, "objects": [*map(objects_value, OBJECTS.values())]}
     root.mkdir()
     datasets.Dataset.from_dict(values, features).to_parquet(root / "train.parquet")
-    assert COMPLETE in succeed("migrate", root, path, "--annotations", "objects")
+    assert COMPLETE in succeeds("migrate", root, path, "--annotations", "objects")
     assert boxes(path) == EXPECTED
 
 
 def test_wrong_arguments_are_explained(root, path, tmp_path):
     make_parquet(root)
-    assert "There is no file or folder 'x.json'" in fail("migrate", root, path, "--annotations", "x.json")
-    assert "holds no annotations" in fail("migrate", root, path, "--annotations", root)
-    assert "no such column" in fail("migrate", root, path, "--annotations", "lables")
-    succeed("migrate", root, tmp_path / "plain.zarr")
-    assert "holds no boxes" in fail("migrate", root, tmp_path / "plain.zarr", "--annotations", "objects")
+    assert "There is no file or folder 'x.json'" in fails("migrate", root, path, "--annotations", "x.json")
+    assert "holds no annotations" in fails("migrate", root, path, "--annotations", root)
+    assert "no such column" in fails("migrate", root, path, "--annotations", "lables")
+    succeeds("migrate", root, tmp_path / "plain.zarr")
+    assert "holds no boxes" in fails("migrate", root, tmp_path / "plain.zarr", "--annotations", "objects")
 
 
 def follow_advice(output):
     (line,) = [line for line in output.splitlines() if "imagestore migrate" in line]
     words = shlex.split(line[line.index("imagestore migrate") :], posix=os.name != "nt")
-    return succeed(*(word.strip('"') for word in words[1:]))
+    return succeeds(*(word.strip('"') for word in words[1:]))
 
 
 @FILE_FORMATS
@@ -666,9 +651,9 @@ def test_the_advice_is_a_command_that_works(root, path, make, mistake):
     for name in OBJECTS if mistake == "masks" else ():
         write(root / "masks" / f"{name}.png", encode(IMAGE[..., 0]))
     if mistake == "skipped":
-        output = succeed("migrate", root, path, "--skip-errors")
+        output = succeeds("migrate", root, path, "--skip-errors")
     else:
-        output = fail("migrate", root, path, *(["--labels", given] if mistake == "labels" else []))
+        output = fails("migrate", root, path, *(["--labels", given] if mistake == "labels" else []))
     assert COMPLETE in follow_advice(output)
     assert boxes(path) == EXPECTED
 

@@ -20,7 +20,7 @@ import imagestore
 from imagestore import Field, ImageStore, ImageStoreError
 from imagestore._migrate.commit import committer
 from tests.links import make_link
-from tests.migrate.helpers import assert_holds, column, dump, encode, pixels, run, succeeds, write
+from tests.migrate.helpers import assert_holds, column, dump, encode, fails, pixels, run, succeeds, write
 from tests.samples import SAMPLES, needs_samples
 
 X = pixels(5, 10, 12, 3)
@@ -69,15 +69,6 @@ def npy(array):
     out = io.BytesIO()
     np.save(out, array)
     return out.getvalue()
-
-
-def fails(*arguments):
-    try:
-        code, output = run(*arguments)
-    except ImageStoreError as error:
-        return str(error)
-    assert code == 1, output
-    return output
 
 
 # Folders

@@ -114,13 +114,14 @@ def _concat_members(parts: list[tuple[int, dict[str, pa.Array]]]) -> dict[str, p
 
 def add_attributes(members: dict[str, object], attributes: Iterable[tuple[str, object]]) -> list[str]:
     """Add the numbers, booleans and strings to an object's members, and return the names of the other values."""
+
+    def is_taken(name: str) -> bool:
+        return name in _RESERVED_MEMBERS or name in members
+
     others = []
     for name, value in attributes:
         if type(value) in _SIMPLE_TYPES:
-            member = name if name.isprintable() else ascii(name)[1:-1]
-            while member in _RESERVED_MEMBERS or member in members:
-                member = f"original_{member}"
-            members[member] = value
+            members[columns.free_name(name, is_taken)] = value
         elif has_content(value):
             others.append(name)
     return others

@@ -6,7 +6,7 @@ whether a list of one item is that item, is decided for a column and never for o
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -25,6 +25,14 @@ _MAX_ITEMS_PER_VALUE = 1_000_000  # This limits one value, since a few shared li
 
 def is_reserved(name: str) -> bool:
     return name in _RESERVED_NAMES or name.startswith("imagestore:")
+
+
+def free_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    """A source's name for a column or a member, made printable, and with original_ before it while it is taken."""
+    name = name if name.isprintable() else ascii(name)[1:-1]
+    while is_taken(name):
+        name = f"original_{name}"
+    return name
 
 
 def is_missing(value: object) -> bool:

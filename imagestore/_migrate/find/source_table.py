@@ -123,6 +123,9 @@ class SourceTable:
         ]
         return [SourceEntry(*row) for row in zip(*columns, strict=True)]
 
+    def all_entries(self) -> list[SourceEntry]:
+        return self.entries(np.arange(len(self), dtype=np.int64))
+
     def unmatched_entries(self) -> Iterator[SourceEntry]:
         positions = np.flatnonzero(~self.is_matched)
         for start in range(0, len(positions), _SOURCES_PER_LOOKUP):

@@ -66,7 +66,7 @@ class LabelTable:
                 return caption
             findings.include(self.row_findings)
             match = self._split_at_spaces(images) or self.best_match(images)
-            if match is None:
+            if match is None:  # No column names the images, so the rows go by order.
                 length = len(self.cells or next(iter(self._table(0).values())))
                 is_meant = images_meant_by(self.path, self.folder, images, (length, length - bool(self.cells)))
                 images = images.filter(is_meant)
@@ -206,6 +206,7 @@ class LabelTable:
                 raise SourceError(f"has two different rows for {names[row]}.", "Keep one row an image.")
 
     def _has_header(self, match: Match | None, images: int) -> bool:
+        """Whether a CSV's first row names its columns. `images` counts the images that it labels."""
         assert self.cells is not None
         first, *rest = self.cells[:50]
         if match is not None and pc.min(match.rows).as_py() == 0:
@@ -249,11 +250,13 @@ def _only_value_column(
 
 def _rename_reserved(table: dict[str, pa.Array]) -> dict[str, pa.Array]:
     renamed: dict[str, pa.Array] = {}
+
+    def is_taken(name: str) -> bool:
+        return columns.is_reserved(name) or name in table or name in renamed
+
     for header, values in table.items():
-        name = header if header.isprintable() else ascii(header)[1:-1]
-        while columns.is_reserved(name) or (name != header and (name in table or name in renamed)):
-            name = f"original_{name}"
-        renamed[name] = values
+        is_usable = header.isprintable() and not columns.is_reserved(header)
+        renamed[header if is_usable else columns.free_name(header, is_taken)] = values
     return renamed
 
 

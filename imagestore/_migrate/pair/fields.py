@@ -99,43 +99,48 @@ def pair_fields(walk: Walk | None, fields: Mapping[str, str | PurePath], store: 
 def pair_sources(walk: Walk, fields: Mapping[str, str | PurePath], *, store: str) -> Pairing:
     """Give each source its companions. A field whose value names no file is taken to be a key."""
     pairing, resolved_path = Pairing(), folder_resolver()
-    pairing.sources = list(walk(pairing.findings.__setitem__))
-    given = {source.path for source in pairing.sources}
-    only_pictures = all(is_picture_file(source) or _is_text(source) for source in pairing.sources)
+    sources = list(walk(pairing.findings.__setitem__))
     files_by_field: dict[str, list[Source]] = {}
     for name, value in fields.items():
-        # An image file has no keys, so for such sources a folder that is not there is reported as missing.
-        if isinstance(value, str) and not _names_files(value) and not only_pictures:
-            pairing.keys[name] = value
-            continue
-        unclaimed: dict[str, Findings] = {}
-        files = list(find_sources([value], store=store)(unclaimed.__setitem__))
-        if isinstance(value, str) and _is_key_after_all(value, pairing.sources, files):
-            pairing.keys[name] = value
-            continue
-        if given and given.issubset(file.path for file in files):
-            files = _files_among_images(name, value, files)
+        if (files := _files_of_field(name, value, sources, pairing.findings, store)) is None:
+            pairing.keys[name] = str(value)
         else:
-            pairing.findings |= {os.path.join(value, path): findings for path, findings in unclaimed.items()}
-        for file in files:
-            if _is_text(file) and file.path not in given:
-                pairing.findings[file.path] = Findings(left_out=[f"this text file among the field {name!r}"])
-        files_by_field[name] = [file for file in files if not _is_text(file)]
+            files_by_field[name] = files
     taken = {resolved_path(file.path) for files in files_by_field.values() for file in files}
-    pairing.sources = [source for source in pairing.sources if resolved_path(source.path) not in taken]
-    images = [source for source in pairing.sources if not _is_text(source)]
+    sources = [source for source in sources if resolved_path(source.path) not in taken]
+    images = [source for source in sources if not _is_text(source)]
     partners = {name: _pair_field(name, fields[name], images, files, pairing) for name, files in files_by_field.items()}
-
-    def with_companions(source: Source) -> Source:
+    for source in sources:
         found = tuple(Companion(name, files[source.path]) for name, files in partners.items() if source.path in files)
-        return source._replace(companions=found)
-
-    paired = list(map(with_companions, pairing.sources))
-    for source in paired:
-        for companion in source.companions if source.path in pairing.unpaired else ():
-            pairing.unpaired.setdefault(companion.file.path, f"belongs to {source.path}, which cannot be paired.")
-    pairing.sources = [source for source in paired if source.path not in pairing.unpaired]
+        if source.path in pairing.unpaired:
+            for _, file in found:
+                pairing.unpaired.setdefault(file.path, f"belongs to {source.path}, which cannot be paired.")
+        else:
+            pairing.sources.append(source._replace(companions=found))
     return pairing
+
+
+def _files_of_field(
+    name: str, value: str | PurePath, sources: list[Source], findings: dict[str, Findings], store: str
+) -> list[Source] | None:
+    """The files that a field's value names, or None if it is a key. Whatever else it names goes into `findings`."""
+    # An image file has no keys, so for such sources a folder that is not there is reported as missing.
+    may_have_keys = not all(is_picture_file(source) or _is_text(source) for source in sources)
+    if isinstance(value, str) and may_have_keys and not _names_files(value):
+        return None
+    unclaimed: dict[str, Findings] = {}
+    files = list(find_sources([value], store=store)(unclaimed.__setitem__))
+    if isinstance(value, str) and _is_key_after_all(value, sources, files):
+        return None
+    given = {source.path for source in sources}
+    if given and given.issubset(file.path for file in files):
+        files = _files_among_images(name, value, files)
+    else:
+        findings |= {os.path.join(value, path): each for path, each in unclaimed.items()}
+    for file in files:
+        if _is_text(file) and file.path not in given:
+            findings[file.path] = Findings(left_out=[f"this text file among the field {name!r}"])
+    return [file for file in files if not _is_text(file)]
 
 
 def _is_text(source: Source) -> bool:
@@ -215,11 +220,12 @@ def _pair_field(
     if {image_name, file_name} != {"NAME"}:
         message = f"{file_name} became the field {name!r} of the image {image_name}"
         pairing.findings[os.fspath(value)] = Findings(notes=[message])
+    # A file that the rule gives no key is alone in a group, under its path.
     groups: dict[object, tuple[list[Source], list[Source]]] = defaultdict(lambda: ([], []))
     for image, each in zip(images, match.images, strict=True):
-        groups[rule.image_key(each) or (image.path,)][0].append(image)
+        groups[rule.image_key(each) or image.path][0].append(image)
     for file, each in zip(files, match.files, strict=True):
-        groups[rule.field_key(each) or (file.path,)][1].append(file)
+        groups[rule.field_key(each) or file.path][1].append(file)
     partners = {}
     for group_images, group_files in groups.values():
         group_images = list(filter(is_picture_file, group_images)) or group_images

@@ -89,8 +89,9 @@ def _sort_into_folders(files: list[Source]) -> tuple[dict[Folders, list[Source]]
 
 
 def _in_folders(files: list[Source]) -> Iterator[MaskFiles]:
+    """Masks in folders of their own. Each such folder is matched with the nearest folders of images."""
     images, masks = _sort_into_folders(files)
-    below: dict[Folders, list[Folders]] = defaultdict(list)
+    below: dict[Folders, list[Folders]] = defaultdict(list)  # These folders of images lie under each folder.
     for path in images:
         for end in range(len(path) + 1):
             below[path[:end]].append(path)

@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from imagestore._migrate.common.types import Companion, Source
 from imagestore._migrate.find.companion_records import recorded_companions
 from imagestore._migrate.find.names import is_clutter
@@ -46,7 +44,7 @@ class RecordedPairs:
         if not self.has_unseen_companions:
             return
         images, known = set(), set(self._paths)
-        for entry in self._source_table.entries(np.arange(len(self._source_table))):
+        for entry in self._source_table.all_entries():
             images.add(self._resolved(entry.path))
             known.update(
                 self._resolved(file.path) for _, file in recorded_companions(entry.path, entry.path, entry.companions)
@@ -55,6 +53,7 @@ class RecordedPairs:
         holding_images = {
             str(parent) for folder in set(map(os.path.dirname, images)) for parent in Path(folder, "_").parents
         }
+        # Look through the field's whole tree, unless the images lie in it too, but not into a companion that is Zarr.
         with contextlib.suppress(ValueError):  # The folders may be on different drives.
             if (common := os.path.commonpath(folders)) not in holding_images:
                 folders = {top for top, _, _ in os.walk(common) if known.isdisjoint(map(str, Path(top, "_").parents))}

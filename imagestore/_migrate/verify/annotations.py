@@ -9,6 +9,7 @@ import numpy as np
 from imagestore._base.errors import PathNotFoundError, SourceError
 from imagestore._base.text import format_count
 from imagestore._index import lists
+from imagestore._index.table import NOT_FOUND
 from imagestore._migrate.annotations.apply import boxes_of_images
 from imagestore._migrate.annotations.read import GivenAnnotations, read_annotations
 from imagestore._migrate.annotations.sizes import SizeLog
@@ -59,8 +60,7 @@ class AnnotationCheck:
     def compare(self) -> Iterator[Outcome]:
         """Compare the boxes. Call this once every source has been through `watch`."""
         yield from self._unread
-        table = source_table_of(self._store)
-        entries = table.entries(np.arange(len(table), dtype=np.int64)) if self._given else []
+        entries = source_table_of(self._store).all_entries() if self._given else []
         for given, folder in self._given:
             # The names are joined to all the images that they were given with, whichever of those are compared.
             paths = {entry.name: entry.path for entry in entries}
@@ -77,8 +77,9 @@ class AnnotationCheck:
         stored = stored_boxes(index, images["id"].combine_chunks())
         differs = are_different(stored, boxes.values) & boxes.is_annotated
         for join in joins:
-            path, is_own = join.annotations.path, join.entries >= 0
-            # Only the number of boxes can be compared for an image that was not decoded.
+            path, is_own = join.annotations.path, join.entries != NOT_FOUND
+            # Only the number of boxes can be compared for an image that was not decoded. An image without an entry
+            # gets the extra count at the end, which is zero.
             counts = np.bincount(join.annotations.objects.entries, minlength=len(join.annotations.names) + 1)
             lacks_boxes = ~boxes.is_measured & (lists.lengths_of(stored) < counts[join.entries])
             if lacks_boxes.any():

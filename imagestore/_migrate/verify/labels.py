@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from imagestore._base.errors import SourceError
 from imagestore._migrate.commit.label_records import label_file_names, label_records, labels_key, record_for
 from imagestore._migrate.commit.labels import compare_labels
@@ -113,8 +111,7 @@ class LabelFiles:
 
     def _source_sets(self) -> Iterator[dict[str, str]]:
         yield self._sources
-        table = source_table_of(self._store)
-        yield {entry.name: entry.path for entry in table.entries(np.arange(len(table)))} | self._sources
+        yield {entry.name: entry.path for entry in source_table_of(self._store).all_entries()} | self._sources
 
 
 def _not_compared(path: str) -> Outcome:

@@ -27,9 +27,7 @@ class ImageTable:
         if name == "id" and self.keys is None:
             self.keys = values
             return
-        name = name if name.isprintable() else ascii(name)[1:-1]
-        while name in self.columns or columns.is_reserved(name):
-            name = f"original_{name}"
+        name = columns.free_name(name, lambda each: each in self.columns or columns.is_reserved(each))
         self.columns[name] = columns.keep_lists(values)
 
     def add_constant(self, name: str, value: object) -> None:
