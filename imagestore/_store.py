@@ -351,14 +351,12 @@ class ImageStore:
     @property
     def shape(self) -> tuple[int | None, ...] | None:
         """The shape of one image, such as (300, 300), or (None, None, 3) if sizes vary; None until known."""
-        selection = self._selection
-        return selection.snapshot.manifest.fields[selection.field].shape
+        return self._selection.entry.shape
 
     @property
     def dtype(self) -> np.dtype[Any] | None:
         """The images' dtype, as in `np.empty(shape, store.dtype)`; None until known."""
-        selection = self._selection
-        name = selection.snapshot.manifest.fields[selection.field].dtype
+        name = self._selection.entry.dtype
         return None if name is None else np.dtype(name)
 
     @property

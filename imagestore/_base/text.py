@@ -1,4 +1,9 @@
-"""Numbers as messages show them."""
+"""Numbers and commands as messages show them."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
 
 
 def format_bytes(count: float) -> str:
@@ -13,3 +18,8 @@ def format_bytes(count: float) -> str:
 def format_count(count: int, noun: str = "image") -> str:
     """A count, as in '2,000 images'."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def format_command(words: Sequence[str]) -> str:
+    """A command that can be pasted into this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

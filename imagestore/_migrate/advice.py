@@ -1,8 +1,6 @@
 """Notices masks and annotations that a run meets unasked, and says how to take them. Obvious ones stop the run."""
 
 import os
-import shlex
-import subprocess
 from collections.abc import Mapping, Sequence
 from itertools import chain, count
 from pathlib import PurePath
@@ -11,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imagestore._base.errors import ImageStoreError, SourceError
+from imagestore._base.text import format_command
 from imagestore._index.boxes import is_box_type
 from imagestore._migrate.annotations.files import AnnotationFiles, sort_by_format
 from imagestore._migrate.annotations.hugging_face import looks_like_objects
@@ -42,8 +41,7 @@ class Command(NamedTuple):
     def format(self, more: list[str]) -> str:
         """The command with these further words, as the system's shell reads it."""
         fields = [word for name, where in self.fields.items() for word in ("--field", f"{name}={where}")]
-        words = ["imagestore", "migrate", *self.sources, self.store, *self.flags, *fields, *more]
-        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+        return format_command(["imagestore", "migrate", *self.sources, self.store, *self.flags, *fields, *more])
 
 
 class UnaskedAnnotations:

@@ -2,10 +2,6 @@
 
 import hashlib
 import math
-import os
-import shlex
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +11,7 @@ import pyarrow as pa
 
 from imagestore._base.arrays import Bytes, Ints
 from imagestore._base.errors import BadValueError, DamagedStoreError, DiskError, ImageStoreError, UnknownKeyError
+from imagestore._base.text import format_command
 from imagestore._format.field import DTYPES, LONGEST_SIDE, MAIN_FIELD
 from imagestore._format.manifest import INDEX_FOLDER, FieldEntry, Manifest, PartEntry, Segment, TableEntry
 from imagestore._storage.folder import Folder
@@ -38,7 +35,7 @@ class _Block(NamedTuple):
 class _UnmappableError(Exception):
     """Why a file needs `imagestore migrate`, and the flags to give it."""
 
-    def __init__(self, reason: str, flags: str = "") -> None:
+    def __init__(self, reason: str, *flags: str) -> None:
         self.reason, self.flags = reason, flags
 
 
@@ -94,8 +91,8 @@ class ExternalFile(Folder):
             block = _npy_block(self.path, self.dataset) if self.format == "npy" else self._hdf5_block()
             _check_pixels(block)
         except _UnmappableError as refusal:
-            images = f"--images {_shell_quote(self.dataset)}" if self.dataset and self.format == "hdf5" else ""
-            raise _needs_migration_error(self.path, refusal.reason, images, refusal.flags) from None
+            images = ["--images", self.dataset] if self.dataset and self.format == "hdf5" else []
+            raise _needs_migration_error(self.path, refusal.reason, *images, *refusal.flags) from None
         missing = block.offset + math.prod(block.shape) * block.dtype.itemsize - self._parent.size(self.path.name)
         if missing > 0:
             raise _damaged_file_error(self.path, f"it is truncated, and lacks its last {missing:,} bytes")
@@ -262,28 +259,23 @@ def _check_pixels(block: _Block) -> None:
         raise _UnmappableError(f"its {dtype.name} values are big-endian")
     if len(shape) == 2:
         reason = f"its shape {shape} is one image, or flattened ones whose height and width only you know"
-        raise _UnmappableError(reason, "--shape HxW")
+        raise _UnmappableError(reason, "--shape", "HxW")
     if len(shape) not in (3, 4) or min(shape) < 1 or max(shape[1:]) > LONGEST_SIDE:
         raise _UnmappableError(f"its shape {shape} is not (N, H, W) or (N, H, W, C)")
     if len(shape) == 3 and shape[2] in _USUAL_CHANNELS:
-        raise _UnmappableError(f"its shape {shape} may be one colour image, or many narrow grey ones", "--layout HW")
+        raise _UnmappableError(f"its shape {shape} may be one colour image, or many narrow grey ones", "--layout", "HW")
     if len(shape) == 4 and shape[3] > max(_USUAL_CHANNELS):
         # So many channels are only beyond doubt in images that are larger than that, or square.
         height, width, channels = shape[1:]
         is_square = height == width and height > max(_USUAL_CHANNELS) and height != channels
         if channels >= min(height, width) and not is_square:
             reason = f"its shape {shape} looks planar, with channels first (if they are last, give --layout HWC)"
-            raise _UnmappableError(reason, "--layout CHW")
-
-
-def _shell_quote(argument: str | Path) -> str:
-    text = os.fspath(argument)
-    return subprocess.list2cmdline([text]) if sys.platform == "win32" else shlex.quote(text)
+            raise _UnmappableError(reason, "--layout", "CHW")
 
 
 def _migrate_command(path: Path, *flags: str) -> str:
     store = path.with_name(path.stem + ("-store.zarr" if path.suffix == ".zarr" else ".zarr"))
-    return " ".join(filter(None, ["imagestore migrate", _shell_quote(path), _shell_quote(store), *flags]))
+    return format_command(["imagestore", "migrate", str(path), str(store), *flags])
 
 
 def _needs_migration_error(path: Path, reason: str, *flags: str) -> BadValueError:

@@ -277,6 +277,6 @@ def _check_one_box(selection: Selection, region: AnyRegion | None) -> AnyRegion 
         if box_count(region) is not None:
             raise BadValueError("The explorer takes one box for all images. For a box per id, use show(ids, region).")
         # Resolving the region checks it. Where sizes vary, a very large image stands in for them all.
-        shape = selection.snapshot.manifest.fields[selection.field].shape or (None, None)
+        shape = selection.entry.shape or (None, None)
         resolve_region(region, shape[0] or 2**30, shape[1] or 2**30)
     return region

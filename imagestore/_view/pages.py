@@ -72,7 +72,7 @@ class Settings:
 def render_page(whole: Selection, shown: Selection, settings: Settings) -> JsonObject:
     """The controls and the thumbnails of one page of `shown`, which is `whole` filtered and sorted."""
     style, first = settings.style, settings.page * settings.page_size
-    field = shown.snapshot.manifest.fields[shown.field]
+    field = shown.entry
     total = format_count(len(whole))
     controls: JsonObject = {
         "title": total if len(shown) == len(whole) else f"{len(shown):,} of {total}",

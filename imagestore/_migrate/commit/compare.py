@@ -24,7 +24,7 @@ def differing_ids(store: ImageStore, ids: Array, batch: DecodedBatch) -> list[in
 
 def _differing_ids(store: ImageStore, ids: Array, batch: DecodedBatch) -> list[int | str]:
     images, selection = batch.arrays, selection_of(store)
-    compression = selection.snapshot.manifest.fields[selection.field].compression
+    compression = selection.entry.compression
     found = []
     images_per_read = max(1, STREAMED_BYTES // images[0].nbytes)
     for start in range(0, len(ids), images_per_read):
