@@ -54,12 +54,20 @@ def test_missing_values_are_never_filled(new_store):
         ([np.float16(1.5), 2, None], [1.5, 2, None]),
         ([np.uint64(2**40), 0.5, None], [2**40, 0.5, None]),
         ([NOON_UTC, None, NOON_UTC], [NOON_UTC, None, NOON_UTC]),
+        (np.ma.array(np.array(["NaT", 1, 2], "M8[D]"), mask=[0, 1, 0]), [None, None, datetime.datetime(1970, 1, 3)]),
+        (np.ma.array(np.array(["NaT", 1, 2], "m8[s]"), mask=[0, 1, 0]), [None, None, datetime.timedelta(seconds=2)]),
     ],
 )
 def test_a_list_keeps_its_values(new_store, values, wanted):
     store = new_store()
     store.append(IMAGES, columns={"x": values})
     assert store.index["x"].to_pylist() == wanted
+
+
+def test_a_day_beyond_32_bits_is_kept(new_store):
+    store, days = new_store(), np.array([0, 1, 2**32 + 5], "M8[D]")
+    store.append(IMAGES, columns={"x": days})
+    assert np.array_equal(store.column("x"), days)
 
 
 def test_what_pandas_holds_is_kept_or_refused(new_store):
@@ -94,6 +102,7 @@ def test_a_dataframe_gives_columns(new_store):
         (np.zeros(3, bool), True, 2),
         (["a", "b", "c"], "7", 7),
         ([NOON] * 3, NOON, NOON_UTC),
+        ([NOON] * 3, NOON, np.datetime64(2**60, "s")),
         (np.zeros((3, 2), np.int8), [1, 2], [1, 2, 3]),
     ],
 )

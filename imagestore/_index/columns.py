@@ -212,6 +212,10 @@ def _is_same_time(given: Any, stored: Any) -> bool:
 
 def _from_numpy(values: Array) -> pa.Array:
     flat = values.reshape(-1).astype(values.dtype.newbyteorder("="))
+    if flat.dtype.kind in "mM":
+        # Arrow would cut a count of days to 32 bits, and beside a mask it would take NaT for a time.
+        flat = np.ma.filled(flat, flat.dtype.type("NaT", np.datetime_data(flat.dtype)))
+        flat = flat.astype("M8[s]") if flat.dtype == "M8[D]" else flat
     plain = flat.dtype.kind in "iuf" and not np.ma.isMaskedArray(flat)
     array = arrow.from_numbers(flat) if plain else pa.array(flat)
     for axis in range(values.ndim - 1, 0, -1):

@@ -99,7 +99,11 @@ def widen(stored: pa.DataType, given: pa.DataType) -> pa.DataType:
 
 class _DoesNotFitError(Exception):
     def __init__(self, values: pa.Array) -> None:
-        self.example = values.drop_null()[0].as_py()
+        first = values.drop_null()[:1]
+        try:
+            self.example = first[0].as_py()
+        except (OverflowError, ValueError):  # Python has no such time, as for NaT.
+            self.example = first.to_numpy(zero_copy_only=False)[0]
 
 
 def cast_lossless(name: str, values: pa.Array, data_type: pa.DataType) -> pa.Array:
