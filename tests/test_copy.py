@@ -181,3 +181,23 @@ def test_a_copy_remembers_only_the_sources_that_it_has(tmp_path):
         early.copy(tmp_path / "stale").close()
     with migrate(tmp_path / "*.npy", tmp_path / "whole") as whole:
         assert_same(whole.read(whole.ids), IMAGES)
+
+
+@pytest.mark.parametrize("no", ["False", "no", "0"])
+def test_text_that_says_no_gives_no_permission(tmp_path, no):
+    path = tmp_path / "kept"
+    with ImageStore.create(path) as kept, ImageStore.create(tmp_path / "other") as other:
+        kept.append(IMAGES)
+        for call in (
+            lambda: ImageStore.create(path, overwrite=no),
+            lambda: other.copy(path, overwrite=no),
+            lambda: other.map(np.negative, path, overwrite=no),
+            lambda: migrate([IMAGES], path, trust=no),
+            lambda: migrate([IMAGES], path, skip_errors=no),
+        ):
+            with refused(TypeError, "Give True or False"):
+                call()
+        kept.refresh()
+        assert_same(kept.read(kept.ids), IMAGES)
+    with ImageStore.create(path, overwrite=1) as replaced:
+        assert len(replaced) == 0

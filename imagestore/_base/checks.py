@@ -26,6 +26,13 @@ def check_bool(name: str, value: object) -> bool:
     return bool(value)
 
 
+def check_permission(name: str, value: object) -> bool:
+    """An option that allows harm. Any true value does, except text that says no, as read from a file of settings."""
+    if isinstance(value, str) and value.strip().lower() in ("false", "f", "no", "n", "off", "0", "none"):
+        raise BadTypeError(f"{name}={value!r} is text, which Python counts as true. Give True or False.")
+    return bool(value)
+
+
 def check_names(option: str, value: object) -> tuple[str, ...]:
     """An option that holds one name or several."""
     given: list[Any] = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
