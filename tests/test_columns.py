@@ -54,6 +54,7 @@ def test_missing_values_are_never_filled(new_store):
         ([np.float16(1.5), 2, None], [1.5, 2, None]),
         ([np.uint64(2**40), 0.5, None], [2**40, 0.5, None]),
         ([NOON_UTC, None, NOON_UTC], [NOON_UTC, None, NOON_UTC]),
+        ([NOON, np.datetime64(NOON), None], [NOON, NOON, None]),
         (np.ma.array(np.array(["NaT", 1, 2], "M8[D]"), mask=[0, 1, 0]), [None, None, datetime.datetime(1970, 1, 3)]),
         (np.ma.array(np.array(["NaT", 1, 2], "m8[s]"), mask=[0, 1, 0]), [None, None, datetime.timedelta(seconds=2)]),
     ],

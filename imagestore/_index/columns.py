@@ -31,7 +31,7 @@ _SUPPORTED_VALUES = (
 _CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError)
 # In a list that mixes one of these with anything else, Arrow would quietly make bytes of the strings, numbers of the
 # bools or ints of the unusual numbers, and it would crash on the times.
-_UNMIXABLE = (str, bool | np.bool_, np.datetime64, np.longdouble | np.complexfloating)
+_UNMIXABLE = (str, bool | np.bool_, np.datetime64 | date, np.longdouble | np.complexfloating)
 
 
 def parse_column_types(columns: object) -> dict[str, pa.DataType]:

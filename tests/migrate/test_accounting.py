@@ -25,6 +25,7 @@ from imagestore._format.manifest import MANIFEST
 from imagestore._migrate.common.inventory import ByteInventory, Inventory
 from imagestore._migrate.common.types import Findings
 from imagestore._migrate.decode.containers import formats
+from imagestore._migrate.decode.structures.table import ImageTable
 from imagestore._write.transaction import Transaction
 from tests.links import make_link
 from tests.migrate import helpers
@@ -385,8 +386,7 @@ def test_a_class_that_the_store_knows_by_its_link_keeps_that_name(migrate, tmp_p
     assert "zebra: its files were taken through the link latest" in caplog.text
 
 
-def test_the_verdict_does_not_vouch_for_what_release_0_1_migrated(tmp_path, monkeypatch):
-    source = dump(tmp_path / "a.pkl", A)
+def migrate_as_released(source, store, monkeypatch):
     with monkeypatch.context() as patch:
         record = Transaction.record_sources
 
@@ -394,7 +394,32 @@ def test_the_verdict_does_not_vouch_for_what_release_0_1_migrated(tmp_path, monk
             record(self, names, {name: values for name, values in columns.items() if name != "excepted"})
 
         patch.setattr(Transaction, "record_sources", record_as_released)
-        run("migrate", source, tmp_path / "store")
+        run("migrate", source, store)
+
+
+@pytest.mark.parametrize(
+    ("stored", "verdict"),
+    [
+        ({"tags": '{"seen": ["dog", "cat"]}'}, "Everything was taken"),
+        ({}, "'tags', which the store lacks"),
+        ({"tags": '{"seen": ["dog", "cow"]}'}, "differs in the column 'tags'"),
+        ({"tags": "cat"}, "differs in the column 'tags'"),
+    ],
+)
+@pytest.mark.parametrize("is_released", [True, False])
+def test_verify_allows_for_how_release_0_1_read_labels(stored, verdict, is_released, tmp_path, monkeypatch):
+    source, store = dump(tmp_path / "a.pkl", [{"image": A[0], "tags": {"seen": {"cat", "dog"}}}]), tmp_path / "store"
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageTable, "add", lambda table, *_: table.columns.update({k: [v] for k, v in stored.items()}))
+        migrate_as_released(source, store, monkeypatch) if is_released else run("migrate", source, store)
+    code, said = run("verify", store, "--against", source)
+    verdict = verdict if is_released else "differs in the column 'tags'"
+    assert verdict in said and code == ("differs" in verdict), said
+
+
+def test_the_verdict_does_not_vouch_for_what_release_0_1_migrated(tmp_path, monkeypatch):
+    source = dump(tmp_path / "a.pkl", A)
+    migrate_as_released(source, tmp_path / "store", monkeypatch)
     assert run("migrate", source, tmp_path / "store")[0] == 0
     code, said = run("migrate", source, tmp_path / "store", "--strict")
     assert code == 1 and "Everything was taken" not in said and "--strict --against SOURCE" in said

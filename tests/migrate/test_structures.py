@@ -246,6 +246,7 @@ def test_a_shape_that_scrambles_the_axes_is_warned_of(form, images, is_scrambled
     ("name", "batch", "names"),
     [
         ("data_batch_1", {"data": A[:2], "labels": [1, 0]}, ["b", "a"]),
+        ("data_batch_1", {"data": A[:2], "labels": [1, -1]}, ["b", None]),
         ("data_batch_1", {"data": pixels(2, 192), "labels": [1, 2], "batch_label": ""}, None),
         ("data_batch_1", {"data": A[:2], "y": [1, 0]}, None),
         ("images.pkl", A[:2], None),

@@ -127,6 +127,13 @@ def test_a_header_of_numbers_is_reported_unless_it_counts(names, is_reported, mi
     assert (column(store, "label"), "taken for a header" in caplog.text) == (labels, is_reported)
 
 
+def test_a_header_may_count_each_channel_from_0(migrate, tmp_path, caplog):
+    text = csv(["label", *range(10), *range(10)], np.c_[Y, ROWS])
+    store = migrate(write(tmp_path / "f", text.encode()), shape="4x5")
+    assert_holds(store, IMAGES)
+    assert column(store, "label") == Y and "taken for a header" in caplog.text
+
+
 def test_cells_that_become_one_number_are_reported(migrate, tmp_path, caplog):
     text = csv(["p0", "p1", "code"], [[1, 2, "250.1"], [3, 4, "250.10"]])
     migrate(write(tmp_path / "f", text.encode()), shape="1x2")

@@ -1,9 +1,11 @@
 """Finds the images that a store holds for each source, and compares them with what the source gives now."""
 
+import json
 import os
 import posixpath
 from enum import Enum
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +35,7 @@ class Difference(Enum):
     UNWRAPPED = "its lists of one item in the column {!r}, which the store has as that item"
     FOLDER_NOT_NAMED = "the {} that the folders give, since migrate was given a folder inside them"
     FOLDER_NOT_STORED = "the {} that the folders give"
+    OVERLOOKED = "its values of {!r}, which the store lacks (a new store would have them)"
     UNEXPLAINED = "its values of {!r}"
 
 
@@ -78,8 +81,8 @@ class MigratedImages:
                         found[name] = (
                             Difference.FOLDER_NOT_NAMED if _has_new_folder(status) else Difference.FOLDER_NOT_STORED
                         )
-                else:
-                    found[name] = Difference.UNEXPLAINED
+                elif why := _explain_by_release(status, index, positions[rows], name, values.take(rows)):
+                    found[name] = why
             elif columns.is_binary(values.type) and columns.is_text(index.types.get(name, pa.null())):
                 found[name] = Difference.BYTES_AS_TEXT
         return found
@@ -124,6 +127,32 @@ def _were_unwrapped(index: Index, positions: Array, name: str, values: pa.Array)
     if not columns.is_text(values.type) or not pc.all(pc.match_substring_regex(values, r"^\[[^,]+\]$")).as_py():
         return False
     return not differing_rows(index, positions, name, pc.utf8_slice_codeunits(values, 1, -1))
+
+
+def _explain_by_release(
+    status: SourceStatus, index: Index, positions: Array, name: str, values: pa.Array
+) -> Difference | None:
+    """Release 0.1 found fewer columns in some files, and wrote sets in any order. The latter is no difference."""
+    assert status.entry is not None
+    if status.entry.excepted is not None:
+        return Difference.UNEXPLAINED
+    stored = column_or_nulls(index, name, positions)
+    if stored.null_count == len(stored):
+        return Difference.OVERLOOKED
+    return None if all(map(_differ_only_in_order, stored.to_pylist(), values.to_pylist())) else Difference.UNEXPLAINED
+
+
+def _differ_only_in_order(first: Any, second: Any) -> bool:
+    try:
+        return _with_sorted_lists(json.loads(first)) == _with_sorted_lists(json.loads(second))
+    except (TypeError, ValueError):  # One of them is not JSON text.
+        return False
+
+
+def _with_sorted_lists(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _with_sorted_lists(item) for key, item in value.items()}
+    return sorted(map(_with_sorted_lists, value), key=repr) if isinstance(value, list) else value
 
 
 def _has_new_folder(status: SourceStatus) -> bool:

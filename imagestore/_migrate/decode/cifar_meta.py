@@ -15,6 +15,7 @@ from imagestore._migrate.find.names import CIFAR_META
 # These are the keys of a meta file, each with the column whose numbers it names.
 _CLASS_NAMES = {"label_names": "labels", "fine_label_names": "fine_labels", "coarse_label_names": "coarse_labels"}
 _BATCHES = (*(f"data_batch_{number}" for number in range(6)), "train_batch", "test_batch", "train", "test")
+_UNLABELLED = -1
 
 
 def account_for_meta(value: dict[Any, Any], context: StreamContext) -> bool:
@@ -40,8 +41,8 @@ def add_class_names(table: ImageTable, context: StreamContext) -> None:
                 continue
             by_number = dict(enumerate(map(text_of, class_names)))
             labels = table.columns.get(column, [])
-            if numeric_shape(labels) == (len(table),) and by_number.keys() >= set(labels[:]):
-                table.add(f"{column[:-1]}_name", [by_number[label] for label in labels[:]])
+            if numeric_shape(labels) == (len(table),) and by_number.keys() >= set(labels[:]) - {_UNLABELLED}:
+                table.add(f"{column[:-1]}_name", [by_number.get(label) for label in labels[:]])
             else:
                 context.findings.leave_out(f"the class names in {name}, since no column {column!r} counts them from 0")
 

@@ -8,7 +8,7 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from operator import itemgetter
 from typing import BinaryIO, NamedTuple
 
@@ -59,6 +59,7 @@ class PixelCsv:
         is_one_column = delimiter is None and options.images is not None and ":" not in options.images
         self._delimiter = delimiter or ("\t" if is_one_column else " ")
         self._first_line = 2 if start else 1
+        self._header: list[str] = []
         self._names: list[str] = []
         self._sample: list[_Row] = []
         self._read_header()
@@ -78,8 +79,8 @@ class PixelCsv:
                 f"is not CSV: as in JSON, a list of numbers runs on from {cut[-40:]!r}.",
                 "Load it, as with json.load, and pass the values to imagestore.migrate with their shape.",
             )
-        is_surely_header = _counts_up(self._names) and not all(map(_is_number, self._names))
-        if _count_numbers(self._names) >= self._size and not is_surely_header:
+        is_surely_header = _counts_up(self._header) and not all(map(_is_number, self._header))
+        if _count_numbers(self._header) >= self._size and not is_surely_header:
             findings.leave_out("its first line, whose numbers were taken for a header rather than an image")
         pixels = self._pixel_positions()
         taken = set(pixels)
@@ -138,7 +139,7 @@ class PixelCsv:
             return
         line, first = rows[0]
         if _is_header(first, rows[1].cells if len(rows) > 1 else None, self._size):
-            self._first_line, self._sample = line + 1, rows[1:]
+            self._header, self._first_line, self._sample = first, line + 1, rows[1:]
             seen: set[str] = set()
             for number, name in enumerate(map(str.strip, untrimmed[line]), 1):
                 self._names.append(f"{name}_{number}" if name in seen else name)
@@ -248,7 +249,9 @@ def _counts_up(row: list[str]) -> bool:
 def _is_surely_image(row: list[str], size: int) -> bool:
     """Whether the row has `size` numbers that cannot be names, because they lie in one cell or some are alike."""
     numbers = [cell for cell in row if _is_number(cell)]
-    has_repeats = len(numbers) >= size and len(set(numbers)) < len(numbers)
+    # Tables that were put side by side, such as one for each channel, each count their own columns.
+    steps = sum(first.isdecimal() and second == str(int(first) + 1) for first, second in pairwise(numbers))
+    has_repeats = len(numbers) >= size and len(set(numbers)) < len(numbers) and 2 * steps < len(numbers)
     return has_repeats or any(len(_split_list(cell)) == size for cell in row)
 
 
