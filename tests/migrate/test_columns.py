@@ -1,7 +1,11 @@
 """Text or bytes, and lists of one item, are decided for a column. What no column can hold is reported."""
 
+import datetime
 import hashlib
 import json
+from collections import namedtuple
+from decimal import Decimal
+from pathlib import PurePosixPath
 
 import h5py
 import numpy as np
@@ -12,7 +16,7 @@ from PIL import Image
 
 from imagestore import ImageStore
 from imagestore._store import transaction_on
-from tests.migrate.helpers import A, column, dump, encode, pixels, run
+from tests.migrate.helpers import A, column, dump, encode, pixels, run, succeeds
 
 DIGESTS = [b"ascii", *(hashlib.md5(bytes([n])).digest() for n in range(3)), b"\xc3\xa9", b"\xe9"]
 FILES = [encode(image) for image in A]
@@ -132,3 +136,53 @@ def test_further_keys_in_cifars_meta_file_are_reported(tmp_path):
     dump(tmp_path / "in" / "batch", {"data": pixels(2, 3072), "labels": [0, 1], "batch_label": "x"})
     dump(tmp_path / "in" / "batches.meta", {"label_names": ["a", "b"], "num_vis": 3072, "data_mean": [0.5]})
     assert "keys (data_mean)" in run("migrate", tmp_path / "in", tmp_path / "store")[1]
+
+
+class Outline:
+    def __init__(self, points):
+        self.points = points
+
+
+class BriefOutline(Outline):
+    def __repr__(self):
+        return f"{len(self.points)} points"
+
+
+Point = namedtuple("Point", "x y")
+POINTS = np.array([(1, 2.5), (3, 4.5)], [("x", "i4"), ("y", "f4")])
+LOSSY_LABELS = [
+    (POINTS, "[[1, 2.5], [3, 4.5]]", "the field names of a structured array"),
+    (Outline(POINTS[0]), '{"points": [1, 2.5]}', "the field names of a structured array"),
+    (Point(1, 2), "[1, 2]", "the field names of a named tuple"),
+    ({1: "a", "1": "b"}, '{"1": "b"}', "all but one value of keys"),
+    (BriefOutline([1, 2, 3]), '"3 points"', "whatever a BriefOutline holds"),
+]
+
+
+@pytest.mark.parametrize(("label", "text", "loss"), LOSSY_LABELS)
+def test_what_a_label_loses_as_text_is_reported(label, text, loss, migrate, caplog):
+    store = migrate({"images": A[:2], "z": [["a"], ["a", label]]})
+    assert column(store, "z")[1] == f'["a", {text}]' and f"in the column 'z', {loss}" in caplog.text
+
+
+@pytest.mark.parametrize("place", ["record", "column", "sibling", "--labels"])
+def test_losses_as_text_are_reported_wherever_the_labels_lie(place, tmp_path):
+    labels = [[POINTS, "a"]] * len(A)
+    value = {"record": {"image": A[0], "z": labels[0]}, "column": {"images": A, "z": labels}}.get(place, A)
+    dump(tmp_path / "in/X.pkl", value)
+    if place == "sibling":
+        dump(tmp_path / "in/y.pkl", labels)
+    flags = [place, dump(tmp_path / "tags.pkl", labels)] if place == "--labels" else []
+    for command in (
+        ["migrate", tmp_path / "in", tmp_path / "s", *flags],
+        ["verify", tmp_path / "s", "--against", tmp_path / "in"],
+    ):
+        code, output = run(*command, "--strict")
+        assert code == 1 and "the field names of a structured array" in output
+    succeeds("verify", tmp_path / "s", "--against", tmp_path / "in")
+
+
+def test_labels_whose_text_is_exact_are_not_reported(migrate, caplog):
+    label = [Outline([1]), {1: "a", 2: None}, Decimal("1.5"), datetime.date(2020, 1, 2), PurePosixPath("a"), A[0, 0]]
+    assert column(migrate({"images": A[:2], "z": [["a"], label]}), "z")[1].startswith('[{"points": [1]}, {"1": "a"')
+    assert "not taken" not in caplog.text

@@ -1,7 +1,7 @@
 """Converts a source's values for each image into index columns: numbers, text, bytes, vectors and missing values.
 
-Anything else, such as a list of boxes, becomes JSON text, so that nothing is dropped. Whether bytes are text, and
-whether a list of one item is that item, is decided for a column and never for one value.
+Anything else, such as a list of boxes, becomes JSON text, and `text_losses` reports what that drops. Whether bytes are
+text, and whether a list of one item is that item, is decided for a column and never for one value.
 """
 
 import json
@@ -18,7 +18,7 @@ from imagestore._base.arrays import as_numpy
 from imagestore._base.errors import SourceError
 from imagestore._migrate.common.types import Array, Column, LazyArray
 
-_SCALAR_TYPES = frozenset({int, float, str, bool, type(None)})
+SCALAR_TYPES = frozenset({int, float, str, bool, type(None)})
 _RESERVED_NAMES = frozenset({"id", "source", "key", ""})
 _MAX_ITEMS_PER_VALUE = 1_000_000  # This limits one value, since a few shared lists can expand to any size.
 
@@ -63,7 +63,7 @@ def keep_lists(column: Column) -> Column:
     """The column as text if it mixes lists of one item with others, since one batch may show only the former."""
     if isinstance(column, pa.Array) and is_list(column.type):
         lengths = set(pc.list_value_length(column).drop_null().unique().to_pylist())
-    elif isinstance(column, list | tuple) and not set(map(type, column)) <= _SCALAR_TYPES:
+    elif isinstance(column, list | tuple) and not set(map(type, column)) <= SCALAR_TYPES:
         lengths = {len(value) for value in column if isinstance(value, list | tuple) or _has_axes(value)}
     else:
         return column
@@ -107,7 +107,7 @@ def rows_of(column: Column, rows: slice | list[int]) -> Column:
         return pa.concat_arrays([part])  # Copy it, since a slice is pickled with its whole buffer.
     if isinstance(part, np.ndarray) and _is_number(part.dtype) and part.ndim <= 2:
         return part
-    return list(part) if set(map(type, part)) <= _SCALAR_TYPES else [_storable_value(value) for value in part]
+    return list(part) if set(map(type, part)) <= SCALAR_TYPES else [_storable_value(value) for value in part]
 
 
 def _is_number(dtype: np.dtype[Any]) -> bool:
@@ -133,7 +133,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 def _storable_value(value: Any) -> object:
     """One value as a Python scalar, bytes, a vector of numbers or text."""
-    if type(value) in _SCALAR_TYPES:
+    if type(value) in SCALAR_TYPES:
         return value
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
@@ -186,7 +186,7 @@ def _to_json_value(value: Any, budget: list[int], depth: int = 0) -> object:
         return value.decode("utf-8", "backslashreplace")
     if isinstance(value, str):
         return text_of(value)
-    if type(value) in _SCALAR_TYPES:
+    if type(value) in SCALAR_TYPES:
         return value
     text = str(value)
     # Python's default text for an object gives only its address, so its attributes are taken instead.

@@ -14,7 +14,8 @@ from imagestore._migrate.common.errors import prefix_errors
 from imagestore._migrate.common.limits import expanded_limit
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.text import ENCODING_ADVICE, decode_text
-from imagestore._migrate.common.types import Column
+from imagestore._migrate.common.text_losses import report_text_losses
+from imagestore._migrate.common.types import Column, Findings
 from imagestore._migrate.common.vocabulary import IMAGE_SUFFIXES
 from imagestore._migrate.decode.containers import compressed
 from imagestore._migrate.decode.containers.document import ImageStream, StreamContext
@@ -38,8 +39,9 @@ _CONTROL_BYTES = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
 
 def labels_from_values(values: object) -> LabelTable:
     """Labels that are given in Python, as a list, an array, a dict or a DataFrame."""
+    findings = Findings()
     with prefix_errors("labels"):
-        return LabelTable("labels", table=label_columns([values]))
+        return LabelTable("labels", table=label_columns([values], findings), findings=findings)
 
 
 def read_label_files(path: str, options: Options) -> list[LabelTable]:
@@ -74,7 +76,7 @@ def read_label_file(path: str, options: Options) -> LabelTable:
         text = decode_text(data, options.encoding, labels.findings)
         labels.text = None if _TABLE_NAME.search(path) else text
         if _JSON_START.match(text):
-            labels.table = label_columns([_parse_json(text)])
+            labels.table = label_columns([_parse_json(text)], labels.findings)
         else:
             labels.cells = read_rows(text, labels.findings if labels.text is None else labels.row_findings)
     return labels
@@ -124,15 +126,16 @@ def _parse_json_line(line: str, number: int) -> object:
 
 def read_label_columns(stream: BinaryIO, context: StreamContext) -> dict[str, Column]:
     """The columns in any container: one list or array, or a dict or table of them."""
-    return label_columns(document.value for document in read_documents(stream, context))
+    return label_columns((document.value for document in read_documents(stream, context)), context.findings)
 
 
-def label_columns(values: Iterable[object]) -> dict[str, Column]:
+def label_columns(values: Iterable[object], findings: Findings) -> dict[str, Column]:
     parts: dict[str, list[Column]] = {}
     for value in values:
         if isinstance(value, Exception):
             raise value
         for name, column in _as_columns(normalise(value)).items():
+            report_text_losses(name, column, findings)
             parts.setdefault(name, []).append(columns.rows_of(column, slice(None)))
     table = {name: columns.concat_columns(chunks) for name, chunks in parts.items()}
     table |= {name: columns.unwrap(table[name]) for name in ("id", "key") if name in table}

@@ -75,6 +75,8 @@ def add_labels(table: ImageTable, context: StreamContext, options: Options, *, w
             return
         if table.keys is not None and SERIES_INDEX in sibling.findings.excepted:
             context.findings.leave_out(SERIES_NOT_MATCHED)
+        for loss in sibling.findings.left_out:
+            context.findings.leave_out(f"from {name}, {loss}")
         for column, values in aligned.items():
             table.add(column, values)
         context.findings.labels_from.append(path)

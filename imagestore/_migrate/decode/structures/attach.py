@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from imagestore._migrate.common.columns import text_of
 from imagestore._migrate.common.options import Options
+from imagestore._migrate.common.text_losses import report_text_losses
 from imagestore._migrate.common.types import Findings, Unusable
 from imagestore._migrate.decode.structures.classes import class_list, is_label, name_classes
 from imagestore._migrate.decode.structures.kinds import is_likely_image, kind_of
@@ -36,6 +37,7 @@ def attach_columns(
     is_sorted = bool(table and not are_columns and _are_sorted_names(table.keys))
     column = options.objects_column
     if column and table and table.is_single and isinstance(others.get(column), dict):
+        report_text_losses(column, others[column], findings)
         others = others | {column: text_of(others[column])}  # --annotations needs its lists in one column.
     if table and table.keys is None and "id" in others:
         others = {"id": others["id"]} | others  # The ids come first, since a dict beside them may be keyed by them.
@@ -50,8 +52,10 @@ def attach_columns(
         elif (opaque := opaque_part(value)) is not None:
             findings.leave_out(f"{name!r}, which holds {describe_value(opaque)}")
         elif table.is_single and not is_likely_image(value, options):
+            report_text_losses(name, value, findings)
             table.add(name, [value[:] if isinstance(value, ARRAYS) else value])
         elif not table.is_single and length_of(value) == len(table) and not _are_images(value, options):
+            report_text_losses(name, value, findings)
             table.add(name, value)
             if is_sorted and not isinstance(others.get(name), dict):
                 findings.leave_out(f"which image each of {name!r} is for: it was matched to their sorted names")
