@@ -189,6 +189,22 @@ def test_a_file_of_labels_that_no_image_got_is_reported(tmp_path):
 
 
 @pytest.mark.own_code
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"X.pkl": A, "y.pkl": Y},
+        {"train": {"images": A, "labels": [0, 1] * 3}, "meta": {"label_names": ["cat", "dog"]}},
+    ],
+)
+def test_verify_does_not_vouch_for_a_sibling_without_its_images(files, tmp_path):
+    images, labels = (dump(tmp_path / "in" / name, value) for name, value in files.items())
+    other = dump(tmp_path / "other.pkl", A)
+    assert run("migrate", images, labels, other, tmp_path / "s", "--strict")[0] == 0
+    code, output = run("verify", tmp_path / "s", "--strict", "--against", labels, other)
+    assert code == 1 and "also names the images beside it" in output and "Everything was taken" not in output
+    assert run("verify", tmp_path / "s", "--strict", "--against", labels, images)[0] == 0
+
+
 def test_fuzzed_csv_gives_even_rows_or_a_refusal():
     rng = random.Random(0)
     for _ in range(1500):

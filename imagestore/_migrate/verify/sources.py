@@ -84,7 +84,9 @@ def compare(
             try:
                 batches, findings = start()
                 decoded = annotations.watch(status.source, batches), findings
-                bar.update(_compare_source(status, decoded, migrated, result, only_in_folders))
+                count = _compare_source(status, decoded, migrated, result, only_in_folders)
+                label_files.add_decoded(status.source, findings, count)
+                bar.update(count)
             except (SourceError, MissingExtraError) as error:
                 is_done = status.entry is not None and status.entry.is_done
                 (result.mismatching if is_done else result.never_migrated).append(str(error))
