@@ -108,7 +108,7 @@ class _Run:
         self._committer = Committer(target, options, self._report)
         self._source_table = source_table_of(target.store)
         self._migrated = None if target.store is None else MigratedImages(target.store, self._source_table)
-        self._palettes = Palettes()
+        self._palettes = Palettes(target)
         self._images_before = 0 if target.store is None else len(target.store)
         self._source_paths: dict[str, str] = {}  # The tables of labels apply to these sources, in this order.
         self._used_label_files: set[tuple[str, str]] = set()  # Each is a folder and a file name.

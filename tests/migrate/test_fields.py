@@ -318,6 +318,19 @@ def test_palettes_that_number_their_colours_anew_are_reported(tmp_path):
         assert "c.png: the palette of the field 'mask'" in output
 
 
+def test_palettes_are_compared_with_those_of_earlier_runs(tmp_path):
+    command = ["migrate", "images", "s.zarr", "--field", "mask=masks", "--strict"]
+    for names in ("a", "b"):
+        write_pairs(tmp_path, names=names)
+        assert "palette and grey" not in succeeds(*command)
+    write_pairs(tmp_path, names="c")
+    write(tmp_path / "masks/c.png", encode(M[0]))
+    assert "c.png: the field 'mask' mixes palette and grey" in succeeds(*command)
+    write_pairs(tmp_path, names="d")
+    write(tmp_path / "masks/d.png", encode(indexed(M[0], PALETTE[::-1])))
+    assert "d.png: the palette of the field 'mask'" in fails(*command)
+
+
 def test_palette_and_grey_masks_in_one_field_keep_their_numbers_with_a_warning(tmp_path, migrate, caplog):
     write_pairs(tmp_path)
     write(tmp_path / "masks/c.png", encode(M[2]))
@@ -609,6 +622,25 @@ def test_a_linked_folder_of_masks_inside_the_source_is_the_field(tmp_path):
     succeeds("migrate", "d", "s.zarr", "--field", "mask=d/masks", "--strict")
     assert_store()
     succeeds("verify", "s.zarr", "--strict", "--against", "d")
+
+
+def test_an_added_field_is_asked_for_only_by_new_images(tmp_path):
+    write_pairs(tmp_path)
+    command = ["migrate", "images", "s.zarr", "--field", "mask=masks", "--strict"]
+    succeeds(*command)
+    with ImageStore.open("s.zarr", "a") as store:
+        store.add_field("red", lambda batch: batch[..., 0])
+    os.utime("images/a.png", (1e9, 1e9))  # The next run then has a row to commit, though no image.
+    succeeds(*command)
+    succeeds(*command, "--labels", write(tmp_path / "l.csv", b"file,age\na.png,7\n"))
+    succeeds("verify", "s.zarr", "--strict", "--against", "images", "masks", "l.csv")
+    assert "Pass --field mask=..., with" in fails("migrate", "images", "s.zarr")
+    write_pairs(tmp_path, names="f")
+    for flags in ([], ["--skip-errors"], ["--dry-run"]):
+        assert "Pass --field red=" in fails(*command, *flags)
+    with ImageStore.open("s.zarr") as store:
+        assert column(store, "age") == [7, None, None, None, None]
+        assert_pairs(store, masks=X[..., 0], field="red")
 
 
 def test_the_fields_must_be_those_of_the_store(tmp_path, new_pairs_store):

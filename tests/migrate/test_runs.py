@@ -62,6 +62,19 @@ def test_keys_as_ids_must_be_unique(batches, migrate, tmp_path):
     assert migrate(dump(tmp_path / "b.pkl", {60: A[2]}), "keyed").ids.tolist() == [70, 50, 60]
 
 
+@pytest.mark.parametrize("count", [2, 300])  # Long batches are appended one by one.
+def test_a_dry_run_refuses_the_keys_that_the_run_would(count, migrate, tmp_path):
+    first, second = (dump(tmp_path / name, pixels(count, 10, 12, 3)) for name in "ab")
+    named = dump(tmp_path / "c", {"cat": A[0], "dog": A[1]})
+    assert migrate([named, first], ids="keys", dry_run=True) is None
+    with pytest.raises(ImageStoreError, match=r"--ids keys cannot use .* id 0 is"):
+        migrate([first, second], ids="keys", dry_run=True)
+    migrate(first, ids="keys")
+    assert migrate(first, dry_run=True) is None
+    with pytest.raises(ImageStoreError, match="id 0 is already in"):
+        migrate(second, dry_run=True)
+
+
 def test_a_dry_run_tells_all_and_writes_nothing(batches, tmp_path):
     write(batches / "notes.txt", b"hello")
     dump(batches / "more.pkl", {"images": IMAGES, "mean": IMAGES[0]})

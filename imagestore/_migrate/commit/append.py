@@ -9,10 +9,16 @@ import pyarrow as pa
 
 from imagestore._base.errors import BadTypeError, BadValueError, SourceError
 from imagestore._format.field import MAIN_FIELD
+from imagestore._index.edits import append_rows
+from imagestore._index.ids import parse_ids, to_arrow
+from imagestore._index.table import Index
 from imagestore._migrate.commit.columns import fit_columns
 from imagestore._migrate.commit.pixel_format import PixelFormat
+from imagestore._migrate.commit.target import Target
 from imagestore._migrate.common import columns
 from imagestore._migrate.common.types import DecodedBatch
+from imagestore._store import selection_of
+from imagestore._write.arguments import new_ids
 from imagestore._write.batch import Appendable, ImageBatch
 from imagestore._write.distributed.spool import Spool
 from imagestore._write.distributed.spooled import SpooledBatch
@@ -107,13 +113,38 @@ def append_batches(
     if not keys_are_ids:
         transaction.append(images, columns=assigned, fields=fields)
         return notes
-    try:
-        ids = values["key"]
-        if columns.is_binary(ids.type):
-            ids = columns.try_cast(ids, pa.string())
-        elif transaction.index.has_string_ids:
-            ids = ids.cast(pa.string())
+    with _errors_blame_the_keys(queued):
+        ids = _as_ids(values["key"], as_strings=transaction.index.has_string_ids)
         transaction.append(images, ids, columns=assigned, fields=fields)
+    return notes
+
+
+class DryRunIds:
+    """The ids that --ids keys would give. They are checked as an append would check them."""
+
+    def __init__(self, target: Target) -> None:
+        self._location, self._added = str(target.path), Index.empty({})
+        self._stored = self._added if target.store is None else selection_of(target.store).snapshot.index
+
+    def add(self, queued: list[QueuedBatch], keys: pa.Array) -> None:
+        indexes = self._stored, self._added
+        with _errors_blame_the_keys(queued):
+            ids = parse_ids(_as_ids(keys, as_strings=any(index.has_string_ids for index in indexes)))
+            for index in indexes:
+                new_ids(ids, len(ids), index, 0, self._location)
+        self._added = append_rows(self._added, {"id": to_arrow(ids)})
+
+
+def _as_ids(keys: pa.Array, *, as_strings: bool) -> pa.Array:
+    if columns.is_binary(keys.type):
+        return columns.try_cast(keys, pa.string())
+    return keys.cast(pa.string()) if as_strings else keys
+
+
+@contextmanager
+def _errors_blame_the_keys(queued: list[QueuedBatch]) -> Iterator[None]:
+    try:
+        yield
     except (BadValueError, BadTypeError, pa.ArrowException) as error:
         names = _describe_sources(queued)
         problem = error.problem if isinstance(error, BadValueError | BadTypeError) else str(error)
@@ -121,4 +152,3 @@ def append_batches(
             f"--ids keys cannot use the keys of {names}: {problem.removesuffix('.')}. Migrate into a new "
             "store without --ids keys: ids then count up, and the columns source and key say which is which."
         ) from error
-    return notes

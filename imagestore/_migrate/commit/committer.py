@@ -10,12 +10,14 @@ import pyarrow as pa
 from imagestore._base.errors import SourceError
 from imagestore._format.field import MAIN_FIELD
 from imagestore._migrate.commit.append import (
+    DryRunIds,
     QueuedBatch,
     append_batches,
     errors_stop_the_run,
     index_columns,
     split_into_appends,
 )
+from imagestore._migrate.commit.palettes import record_palettes
 from imagestore._migrate.commit.pixel_format import (
     RGB,
     PixelFormat,
@@ -25,7 +27,7 @@ from imagestore._migrate.commit.pixel_format import (
     mixes_grey_and_colour,
 )
 from imagestore._migrate.commit.sizes import SizeEstimate
-from imagestore._migrate.commit.target import Target, migration_of
+from imagestore._migrate.commit.target import Target, migration_of, mode_key
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.report import Report
 from imagestore._migrate.common.types import DecodedBatch, Source
@@ -51,11 +53,6 @@ class _CommitGroup(NamedTuple):
     size: int
 
 
-def _mode_key(field: str) -> str:
-    """The key of the manifest's `migration` that holds a field's mode."""
-    return "mode" if field == MAIN_FIELD else f"mode:{field}"
-
-
 class Committer:
     """Commits on a background thread while decoding goes on. In a dry run it only fills in the report."""
 
@@ -71,11 +68,13 @@ class Committer:
         self._thread: ThreadPoolExecutor | None = None
         self._running_commit: Future[None] | None = None
         self._formats: dict[str, PixelFormat] = {}
+        self._field_names = list(target.fields)
+        self._dry_run_ids = DryRunIds(target) if target.is_dry_run and options.ids == "keys" else None
         # A dry run collects its index rows here, if this is set to a list.
         self.dry_run_columns: list[dict[str, pa.Array]] | None = None
         for name, field in target.fields.items():
             if field.shape and field.dtype:
-                mode = migration_of(target.store).get(_mode_key(name)) or None
+                mode = migration_of(target.store).get(mode_key(name)) or None
                 self._formats[name] = PixelFormat(dtype=np.dtype(field.dtype), channels=field.shape[2:], mode=mode)
                 self._sizes[name] = {field.shape[:2]}
 
@@ -146,6 +145,7 @@ class Committer:
         return description if is_fixed_size else f"{description}, of mixed sizes"
 
     def _check_format(self, source: Source, batch: DecodedBatch) -> None:
+        self._target.require_fields(self._field_names)
         known, formats = self._formats, {MAIN_FIELD: self._main_format(source, batch)}
         for name in self._target.extra_fields:
             if name not in batch.fields:
@@ -251,8 +251,10 @@ class Committer:
         if group.entries:
             transaction.record_sources(*as_columns(group.entries))
         transaction.migration["options"] = self._options.to_json()
-        for name, pixel_format in self._formats.items():
-            transaction.migration[_mode_key(name)] = pixel_format.mode or ""
+        if group.batches:
+            for name, pixel_format in self._formats.items():
+                transaction.migration[mode_key(name)] = pixel_format.mode or ""
+            record_palettes(transaction.migration, [batch for _, batch in group.batches])
 
     def _add_dry_run_columns(self, group: _CommitGroup) -> None:
         """Add the group's columns and their size to the report, and write nothing."""
@@ -260,6 +262,8 @@ class Committer:
         for batches in split_into_appends(group.batches):
             with errors_stop_the_run(batches):
                 values = index_columns(batches)
+            if self._dry_run_ids:
+                self._dry_run_ids.add(batches, values["key"])
             report.columns += [name for name in values if name not in report.columns]
             report.column_bytes += sum(column.nbytes for column in values.values())
             if self.dry_run_columns is not None:

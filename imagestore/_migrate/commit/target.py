@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -45,6 +45,11 @@ def source_table_of(store: ImageStore | None) -> SourceTable:
 
 def migration_of(store: ImageStore | None) -> dict[str, str]:
     return {} if store is None else selection_of(store).snapshot.manifest.migration
+
+
+def mode_key(field: str) -> str:
+    """The key of the manifest's `migration` that holds a field's mode. Only a field that was migrated has one."""
+    return "mode" if field == MAIN_FIELD else f"mode:{field}"
 
 
 def compressions_of(store: ImageStore) -> dict[str, str | None]:
@@ -144,6 +149,15 @@ class Target:
             compression = "zstd" if self._backend == "zarr" else None
         return Field(tile=tile, compression=compression)
 
+    def require_fields(self, names: Iterable[str]) -> None:
+        """Every row has every field. The folders are never inherited, since new images may have the old ones' names."""
+        if missing := [name for name in names if name != MAIN_FIELD and name not in self.extra_fields]:
+            flags = " ".join(f"--field {name}=..." for name in missing)
+            raise BadValueError(
+                f"Each image of {self.path} has the field {', '.join(map(repr, missing))}, so new ones need it too. "
+                f"Pass {flags}, with its folder, key, column or member."
+            )
+
     def _lock_and_check(self, store: ImageStore) -> None:
         self.store = store
         try:
@@ -170,14 +184,9 @@ class Target:
                 )
 
     def _check_fields(self) -> None:
-        """Every row has every field. The folders are never inherited, since new images may have the old ones' names."""
+        """A migrated field must be given again, or a change in its files would go unseen. Others await new images."""
         stored = [name for name in self.fields if name != MAIN_FIELD]
-        if missing := [name for name in stored if name not in self.extra_fields]:
-            flags = " ".join(f"--field {name}=..." for name in missing)
-            raise BadValueError(
-                f"Each image of {self.path} has the field {', '.join(map(repr, missing))}, so new ones need it too. "
-                f"Pass {flags}, with its folder, key, column or member."
-            )
+        self.require_fields(name for name in stored if mode_key(name) in migration_of(self.store))
         if self.fields[MAIN_FIELD].rows and (new := [name for name in self.extra_fields if name not in stored]):
             raise BadValueError(
                 f"The images of {self.path} have no field {new[0]!r}, so --field {new[0]} cannot apply to it. "
