@@ -215,6 +215,13 @@ def test_a_dict_of_labels_is_matched_by_the_ids_beside_it(ids, order, migrate):
     assert column(migrate(dict(entries[::order])), "labels") == Y[::-1]
 
 
+@pytest.mark.parametrize("ids", [np.arange(1, 7), list("abcdef")])
+@pytest.mark.parametrize("order", [1, -1], ids=["ids first", "ids last"])
+def test_a_dict_of_labels_that_does_not_fit_the_ids_is_matched_by_position(ids, order, migrate):
+    entries = [("id", ids), ("images", A), ("labels", dict(enumerate(Y)))]
+    assert column(migrate(dict(entries[::order])), "labels") == Y
+
+
 def test_keys_that_read_alike_never_replace_one_another(migrate, caplog):
     with pytest.raises(ImageStoreError, match="differ only in their type"):
         migrate({1: A[:2], "1": A[2:]})

@@ -39,11 +39,12 @@ def attach_columns(
     if column and table and table.is_single and isinstance(others.get(column), dict):
         report_text_losses(column, others[column], findings)
         others = others | {column: text_of(others[column])}  # --annotations needs its lists in one column.
-    if table and table.keys is None and "id" in others:
+    has_order = bool(table and table.keys is None)  # Images that came in a sequence may be labelled by position.
+    if has_order and "id" in others:
         others = {"id": others["id"]} | others  # The ids come first, since a dict beside them may be keyed by them.
     class_lists = {} if are_columns else _class_lists(tables, others)
     for name, value in _flatten_dicts(
-        {name: value for name, value in others.items() if name not in class_lists}, table
+        {name: value for name, value in others.items() if name not in class_lists}, table, has_order=has_order
     ):
         if isinstance(value, SCALARS) and tables and kind_of(value, options) is None:
             add_constant_column(tables, name, value)
@@ -100,27 +101,28 @@ def _are_sorted_names(keys: object) -> bool:
     return len(set(map(without_digits, keys))) > 1 and keys == sorted(keys, key=natural_key)
 
 
-def _flatten_dicts(others: dict[str, Any], table: ImageTable | None, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten_dicts(
+    others: dict[str, Any], table: ImageTable | None, prefix: str = "", *, has_order: bool
+) -> Iterator[tuple[str, Any]]:
     """The entries, with each dict turned into a column by the images' keys, or else into entries such as "a.b"."""
     for name, value in others.items():
         if not isinstance(value, dict) or table is None or prefix.count(".") >= 2:
             yield prefix + name, value
         elif (column := _by_key(name, value, table)) is not None:
             yield prefix + name, column
+        elif has_order and is_label(name) and value and value.keys() == set(range(len(table))):
+            yield prefix + name, [value[position] for position in range(len(table))]
         elif len(value) <= 4 * MAX_RECORD_ITEMS and len(set(map(text_of, value))) == len(value):
-            yield from _flatten_dicts({text_of(k): normalise(v) for k, v in value.items()}, table, f"{prefix}{name}.")
+            inner = {text_of(key): normalise(item) for key, item in value.items()}
+            yield from _flatten_dicts(inner, table, f"{prefix}{name}.", has_order=has_order)
         else:
             yield prefix + name, value
 
 
 def _by_key(name: str, value: dict[Any, Any], table: ImageTable) -> list[Any] | None:
-    """A column from a dict of the images' keys or positions. The checks keep out a dict of class numbers."""
+    """A column from a dict of the images' keys. The checks keep out a dict of class numbers."""
     keys: Any = table.keys
     if isinstance(keys, np.ndarray) and keys.ndim == 1:
         keys = keys.tolist()
-    are_labels = bool(is_label(name))
-    if keys is None:
-        keys, is_per_image = range(len(table)), are_labels and len(value) == len(table)
-    else:
-        is_per_image = isinstance(keys, list) and (are_labels or 2 * len(value) > len(table))
+    is_per_image = isinstance(keys, list) and (is_label(name) or 2 * len(value) > len(table))
     return [value.get(key) for key in keys] if is_per_image and value and value.keys() <= set(keys) else None
