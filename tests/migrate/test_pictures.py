@@ -264,3 +264,62 @@ def test_a_tiff_whose_zero_is_white_is_named(name, migrate, tmp_path, caplog):
 def test_resizing_says_that_it_takes_an_arrays_fourth_channel_for_alpha(mode, is_assumed, migrate, caplog):
     migrate(pixels(2, 10, 12, 4), resize=5, mode=mode)
     assert ("taken for alpha" in caplog.text) == is_assumed
+
+
+def lanczos(image):
+    return np.asarray(Image.fromarray(image).resize((5, 5), Image.Resampling.LANCZOS))
+
+
+BANDS = np.dstack([RGB, GREY * (GREY > 200)])
+NOT_ALPHA = {
+    "infrared": (BANDS, tiff(BANDS, photometric="rgb", extrasamples=["unspecified"]), None),
+    "two bands": (BANDS[..., 2:], tiff(BANDS[..., 2:], photometric="minisblack", planarconfig="contig"), None),
+    "a page for each": (BANDS, tiff(np.moveaxis(BANDS, 2, 0), photometric="minisblack"), "CHW"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_ALPHA)
+def test_a_tiffs_band_that_is_not_alpha_is_resized_on_its_own(name, migrate, tmp_path, caplog):
+    image, data, layout = NOT_ALPHA[name]
+    store = migrate(write(tmp_path / "f", data), resize=5, layout=layout)
+    assert_holds(store, [np.dstack([lanczos(band) for band in np.moveaxis(image, 2, 0)])])
+    assert "taken for alpha" not in caplog.text
+
+
+@pytest.mark.parametrize("has_tag", [True, False])
+def test_a_tiffs_alpha_counts_in_resizing_and_is_named_if_assumed(has_tag, migrate, tmp_path, caplog):
+    data = encode(BANDS, "TIFF")
+    extra_samples, unknown_tag = b"\x52\x01\x03\0\x01\0\0\0", b"\xff\xff\x03\0\x01\0\0\0"
+    path = write(tmp_path / "f", data if has_tag else data.replace(extra_samples, unknown_tag))
+    assert_holds(migrate(path, resize=5), [lanczos(BANDS)])
+    assert ("taken for alpha" in caplog.text) != has_tag
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "JPEG"])
+def test_cmyk_becomes_rgb_before_it_is_resized(kind, migrate, tmp_path):
+    data = encode(Image.frombytes("CMYK", (12, 10), BANDS.tobytes()), kind)
+    expected = lanczos(np.asarray(Image.open(io.BytesIO(data)).convert("RGB")))
+    assert_holds(migrate(write(tmp_path / "f", data), resize=5), [expected])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "is_rounded"),
+    [
+        ("i4", 2**24, False),
+        ("i4", -(2**24) - 1, True),
+        ("i8", 2**63 - 1, True),
+        ("u8", 2**64 - 1, True),
+        ("f4", 3e38, False),
+        ("f8", 0.1, True),
+        ("f8", np.inf, True),
+    ],
+)
+def test_resizing_never_overflows_and_says_when_it_rounds(dtype, value, is_rounded, migrate, caplog):
+    store = migrate(np.full((1, 10, 12), value, dtype), resize=5, layout="HW")
+    np.testing.assert_allclose(store[0].astype(float), float(value), rtol=1e-7)
+    assert ("resizing works in float32" in caplog.text) == is_rounded
+
+
+def test_resizing_refuses_values_that_float32_cannot_hold(migrate):
+    with pytest.raises(ImageStoreError, match=r"float64 values beyond 3\.4e38"):
+        migrate(GREY[None] * -1e300, resize=5, layout="HW")

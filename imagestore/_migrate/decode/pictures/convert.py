@@ -34,9 +34,16 @@ def drops_detail(before: Array, after: Array) -> bool:
     return new < old or (old, new) == (2, 3) or after.itemsize < before.itemsize
 
 
-def is_resized_with_alpha(pixels: Array) -> bool:
+def may_have_alpha(pixels: Array) -> bool:
     """Pillow takes these for LA or RGBA, and weighs each pixel by its last channel when it blends them."""
     return pixels.dtype == np.uint8 and pixels.shape[2:] in ((2,), (4,))
+
+
+def is_rounded_in_resizing(pixels: Array) -> bool:
+    """Whether the values need more digits than float32 has. It holds every integer up to 2**24."""
+    if pixels.dtype.kind == "f":
+        return pixels.itemsize > 4
+    return pixels.itemsize >= 4 and max(-int(pixels.min()), int(pixels.max())) > 2**24
 
 
 def note_scaling(old_bits: int, new_bits: int, options: Options, findings: Findings) -> None:
@@ -126,11 +133,28 @@ def _resize(picture: Picture, height: int, width: int) -> Array:
     if pixels.dtype.kind == "c":
         raise SourceError(f"has {pixels.dtype} images, which cannot be resized.")
     if pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (2,), (3,), (4,)):
-        return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.LANCZOS))
+        image = Image.fromarray(pixels)
+        if picture.has_alpha is False and may_have_alpha(pixels):
+            bands = [band.resize((width, height), Image.Resampling.LANCZOS) for band in image.split()]
+            return np.asarray(Image.merge(image.mode, bands))
+        return np.asarray(image.resize((width, height), Image.Resampling.LANCZOS))
     # Pillow blends other depths only as float32 planes. A bilinear filter stays within the values' range.
-    planes = np.moveaxis(pixels.reshape(*pixels.shape[:2], -1), 2, 0).astype(np.float32)
+    planes = _as_float32(np.moveaxis(pixels.reshape(*pixels.shape[:2], -1), 2, 0))
     small = [Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR) for plane in planes]
     result = np.stack([np.asarray(plane) for plane in small], axis=2).reshape(height, width, *pixels.shape[2:])
     if pixels.dtype.kind != "f":
-        result = np.clip(np.rint(result.astype(np.float64)), pixels.min(), pixels.max())
+        # As floats, the largest 64-bit integers round up to a number that their dtype cannot hold.
+        highest = min(float(pixels.max()), np.nextafter(np.iinfo(pixels.dtype).max + 1.0, 0))
+        result = np.clip(np.rint(result.astype(np.float64)), pixels.min(), highest)
     return result.astype(pixels.dtype)
+
+
+def _as_float32(pixels: Array) -> Array:
+    try:
+        with np.errstate(over="raise"):
+            return pixels.astype(np.float32)
+    except FloatingPointError:
+        raise SourceError(
+            f"has {pixels.dtype.name} values beyond 3.4e38, which cannot be resized.",
+            "Migrate the images at their own size. If such values mark missing data, you can replace them with NaN.",
+        ) from None

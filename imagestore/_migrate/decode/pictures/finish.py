@@ -10,7 +10,8 @@ from imagestore._migrate.common.types import Array, Findings
 from imagestore._migrate.decode.pictures.convert import (
     convert_picture,
     drops_detail,
-    is_resized_with_alpha,
+    is_rounded_in_resizing,
+    may_have_alpha,
     note_scaling,
 )
 from imagestore._migrate.decode.pictures.kept import KeptPicture
@@ -32,13 +33,7 @@ def finish_picture(
 
 def finish_array(picture: Picture, options: Options, findings: Findings) -> Picture:
     """The same for pixels that came as an array, and so have no mode that says what their channels mean."""
-    result = _convert_and_report(picture, options, findings)
-    if result.origin.size and not options.mode and is_resized_with_alpha(result.pixels):
-        findings.warn(
-            "the last channel was taken for alpha in resizing, which changes the other channels where it is low; "
-            "if it is a measurement, migrate the images at their own size"
-        )
-    return result
+    return _convert_and_report(picture._replace(has_alpha=None), options, findings)
 
 
 def _convert_and_report(picture: Picture, options: Options, findings: Findings) -> Picture:
@@ -49,11 +44,25 @@ def _convert_and_report(picture: Picture, options: Options, findings: Findings) 
         findings.leave_out(f"the exact pixels, since --compression {options.compression} is lossy")
     if before.shape[:2] != after.shape[:2]:
         findings.leave_out("the images at their own size, since they were resized")
+        _report_blending(picture, options, findings)
     if drops_detail(before, after):
         findings.leave_out(f"the channels or bits that --mode {options.mode} drops")
     bits = 1 if before.dtype == np.bool_ else picture.bits or 8 * before.itemsize
     note_scaling(bits, 8 * after.itemsize, options, findings)
     return result
+
+
+def _report_blending(picture: Picture, options: Options, findings: Findings) -> None:
+    if picture.has_alpha is None and not options.mode and may_have_alpha(picture.pixels):
+        findings.warn(
+            "the last channel was taken for alpha in resizing, which changes the other channels where it is low; "
+            "if it is a measurement, migrate the images at their own size"
+        )
+    if options.mode != "P" and is_rounded_in_resizing(picture.pixels):
+        findings.leave_out(
+            f"the precision of its {picture.pixels.dtype.name} values, since resizing works in float32, "
+            "which keeps about 7 digits and nothing below 1e-45"
+        )
 
 
 def require_file(pixels: Array, options: Options) -> None:

@@ -14,6 +14,7 @@ class Picture(NamedTuple):
     pixels: Array
     bits: int | None = None  # It is 1, 2 or 4 if the file has fewer bits than the dtype.
     origin: Origin = Origin()
+    has_alpha: bool | None = True  # Whether the last of two or four channels is alpha, or None if nothing says.
 
 
 def mode_of(picture: Picture) -> str:

@@ -17,7 +17,7 @@ from imagestore._migrate.decode.pictures.tiff_stacks import count_planes, group_
 from imagestore._migrate.decode.pictures.tiff_tags import account_for_tags, claim_page_bytes
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE = range(4)
-_UNASSOCIATED_ALPHA = 2
+_NOT_ALPHA, _UNASSOCIATED_ALPHA = 0, 2
 _BUILT_IN_COMPRESSIONS = (1, 8, 32946, 32773, 34925)  # Without imagecodecs, tifffile reads deflate, PackBits and LZMA.
 _MAX_BYTES_PER_PIXEL = 8  # A wider pixel counts as several against the limit.
 
@@ -37,7 +37,7 @@ def read_tiff(file: EncodedFile) -> Iterator[Picture]:
                 pictures.append(_read_page(page, plane, file))
             if len(pictures) > 1:
                 axis = 2 if file.options.layout == "CHW" else 0
-                pictures = [pictures[0]._replace(pixels=np.stack([each.pixels for each in pictures], axis))]
+                pictures = [pictures[0]._replace(pixels=np.stack([p.pixels for p in pictures], axis), has_alpha=False)]
             yield pictures.pop()
 
 
@@ -148,7 +148,8 @@ def _read_page(page: Any, plane: int, file: EncodedFile) -> Picture:
         pixels = pixels.copy()
         grey = pixels if pixels.ndim == 2 else pixels[..., 0]  # Any other samples, such as alpha, are not shades.
         np.subtract(np.uint8(2**bits - 1), grey, out=grey)
-    return upright(Picture(pixels, bits if bits in (1, 2, 4) else None), orientation)
+    has_alpha = page.extrasamples[-1] != _NOT_ALPHA if page.extrasamples else None
+    return upright(Picture(pixels, bits if bits in (1, 2, 4) else None, has_alpha=has_alpha), orientation)
 
 
 def _read_samples(page: Any, plane: int) -> Array:
