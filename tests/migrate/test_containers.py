@@ -337,6 +337,35 @@ def test_the_names_of_records_may_be_any_text(migrate, tmp_path):
     assert column(store, "é标签") == Y
 
 
+def test_a_npy_file_may_have_hundreds_of_fields(migrate, tmp_path):
+    names = [f"the expression of gene {number}" for number in range(300)]
+    records = np.zeros(len(A), [("image", "u1", A.shape[1:]), *((name, "i4") for name in names)])
+    records["image"], records[names[-1]] = A, Y
+    np.save(tmp_path / "wide.npy", records)
+    store = migrate(tmp_path / "wide.npy")
+    assert_holds(store, A)
+    assert column(store, names[-1]) == Y
+
+
+def test_a_npy_header_that_is_too_long_to_parse_is_named(migrate, tmp_path):
+    with pytest.warns(UserWarning, match="format 2.0"):
+        np.save(tmp_path / "wide.npy", np.zeros(1, [("x" * 300_000, "u1")]))
+    with pytest.raises(ImageStoreError, match="too many fields"):
+        migrate(tmp_path / "wide.npy")
+
+
+@pytest.mark.parametrize(
+    ("index", "rows", "is_reported"),
+    [(range(6), 6, False), (range(1, 7), 6, True), (range(0, 12, 2), 6, True), (range(1, 7), 3, False)],
+)
+def test_a_range_that_pandas_keeps_in_parquet_metadata_is_reported(index, rows, is_reported, tmp_path):
+    pandas = pytest.importorskip("pandas")
+    table = pa.Table.from_pandas(pandas.DataFrame({"image": [*map(encode, A)]}, index))
+    pq.write_table(table[:rows], tmp_path / "f")  # A slice has the whole table's metadata, which pandas then ignores.
+    code, output = run("migrate", tmp_path / "f", tmp_path / "store", "--strict")
+    assert (code, f"pandas index, {index}" in output) == (int(is_reported), is_reported)
+
+
 def test_zip_names_without_an_encoding_are_pointed_out(migrate, tmp_path, caplog):
     assert column(migrate(write(tmp_path / "a", zip_({"é.png": PNG})), "declared"), "key") == ["é.png"]
     assert "cp437" not in caplog.text

@@ -21,6 +21,7 @@ NPY = npy.MAGIC_PREFIX
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _EAGER_BYTES = 1 << 20  # Arrays up to this size are read at once.
 _BLOCK_BYTES = 32 << 20
+_MAX_HEADER_BYTES = 1 << 18  # A header is parsed as Python, which takes hundreds of times its size in memory.
 
 
 def is_idx(head: bytes) -> bool:
@@ -69,12 +70,18 @@ def read_npy(open_stream: Callable[[], BinaryIO], context: StreamContext, eager_
 
 def _read_npy_header(stream: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     version = npy.read_magic(stream)
-    if version == (1, 0):
-        return npy.read_array_header_1_0(stream)
+    size = int.from_bytes(stream.read(2 if version == (1, 0) else 4), "little")
+    if size > _MAX_HEADER_BYTES:
+        raise SourceError(
+            f"has too many fields, or is damaged: its .npy header has {size:,} bytes, and the limit is "
+            f"{_MAX_HEADER_BYTES:,}.",
+            "Save the images as one plain array.",
+        )
+    header = stream.read(size)
     if version == (3, 0):  # This is version 2 in UTF-8, for which NumPy has no public reader.
-        header = stream.read(int.from_bytes(stream.read(4), "little")).decode().encode("latin1", "backslashreplace")
-        stream = io.BytesIO(len(header).to_bytes(4, "little") + header)
-    return npy.read_array_header_2_0(stream)
+        header = header.decode().encode("latin1", "backslashreplace")
+        size = len(header)
+    return npy.read_array_header_2_0(io.BytesIO(size.to_bytes(4, "little") + header), max_header_size=size)
 
 
 def read_npz(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], context: StreamContext) -> dict[str, object]:

@@ -37,6 +37,8 @@ def read_parquet(stream: BinaryIO, context: StreamContext) -> Iterator[ColumnDic
         objects_feature = _features(file.schema_arrow).get(objects_column or "")
         with Inventory(context.findings, "Parquet metadata", map(text_of, file.metadata.metadata or ())) as keys:
             keys.claim(*_SCHEMA_KEYS)
+        if index := _unstored_index(file):
+            context.findings.leave_out(f"its pandas index, {index} (to_parquet(index=True) saves it as a column)")
         with Inventory(
             context.findings, "the class names of the columns", _columns_with_classes(file.schema_arrow)
         ) as named:
@@ -57,6 +59,16 @@ def read_parquet(stream: BinaryIO, context: StreamContext) -> Iterator[ColumnDic
                 if objects_feature and objects_column and objects_column in by_name:
                     by_name[objects_column] = add_class_names(batch[objects_column], objects_feature)
                 yield by_name
+
+
+def _unstored_index(file: "pq.ParquetFile") -> range | None:
+    """A RangeIndex that is not the row numbers. pandas keeps it in the metadata, and ignores one of another length."""
+    try:
+        (entry,) = file.schema_arrow.pandas_metadata["index_columns"]
+        index = range(entry["start"], entry["stop"], entry["step"])
+        return index if len(index) == file.metadata.num_rows and index != range(len(index)) else None
+    except (KeyError, TypeError, ValueError):
+        return None
 
 
 def _uneven_lists(file: "pq.ParquetFile") -> set[str]:
