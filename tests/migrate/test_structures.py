@@ -1,5 +1,6 @@
 """Each way of arranging images and labels, pickled and as live Python objects."""
 
+import pickle
 from pathlib import PureWindowsPath
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from PIL import Image
 
 from imagestore import ImageStoreError
-from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels, write
+from tests.migrate.helpers import A, Y, assert_holds, column, dump, encode, pixels, succeeds, tar, write
 
 GREY = A[..., 0]
 PLANAR = A.transpose(0, 3, 1, 2)
@@ -264,6 +265,30 @@ def test_the_class_names_in_a_meta_file_are_stored_or_reported(name, batch, name
     dump(tmp_path / "in" / "batches.meta", {"label_names": ["a", "b"]})
     assert migrate(tmp_path / "in").index.to_pydict().get("label_name") == names
     assert ("NOT everything was taken" in caplog.text) == (names is None)
+
+
+CIFAR_10 = {b"data": pixels(2, 3072), b"labels": [1, 0], b"batch_label": b"1 of 5", b"filenames": [b"a.png", b"b.png"]}
+CIFAR_100 = {key.replace(b"labels", b"fine_labels"): v for key, v in CIFAR_10.items()} | {b"coarse_labels": [0, 0]}
+META_10 = {b"label_names": [b"cat", b"dog"], b"num_cases_per_batch": 2, b"num_vis": 3072}
+META_100 = {b"fine_label_names": [b"cat", b"dog"], b"coarse_label_names": [b"pet"]}
+CIFAR_LAYOUTS = {
+    "cifar-10-batches-py": {"batches.meta": META_10, "data_batch_1": CIFAR_10, "test_batch": CIFAR_10},
+    "cifar-100-python": {"meta": META_100, "test": CIFAR_100, "train": CIFAR_100},
+    "own-names": {"batches.meta": META_10, "part1.pkl": CIFAR_10, "part2.pkl": CIFAR_10},
+}
+
+
+@pytest.mark.parametrize("form", ["folder", "pattern", "tar.gz"])
+@pytest.mark.parametrize("name", CIFAR_LAYOUTS)
+def test_cifar_with_its_class_names_is_taken_whole(name, form, tmp_path):
+    files = {f"{name}/{file}": pickle.dumps(value, 2) for file, value in CIFAR_LAYOUTS[name].items()}
+    files |= {f"{name}/readme.html": b'<meta HTTP-EQUIV="REFRESH" content="0">\n', f"{name}/file.txt~": b""}
+    for path, data in files.items():
+        write(tmp_path / path, data)
+    archive = write(tmp_path / "cifar.tar.gz", tar(files, "w:gz"))
+    source = {"folder": tmp_path / name, "pattern": tmp_path / name / "*", "tar.gz": archive}[form]
+    assert "label_name" in succeeds("migrate", source, tmp_path / "store", "--strict")
+    succeeds("verify", tmp_path / "store", "--against", source, "--strict")
 
 
 def test_another_file_named_meta_does_not_stop_a_batch(migrate, tmp_path):

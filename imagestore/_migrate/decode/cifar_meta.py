@@ -1,5 +1,6 @@
 """CIFAR keeps the names of its classes in a meta file beside its batches."""
 
+import posixpath
 from typing import Any
 
 from imagestore._base.errors import SourceError
@@ -24,10 +25,10 @@ def account_for_meta(value: dict[Any, Any], context: StreamContext) -> bool:
         return False
     with Inventory(context.findings, "keys", map(text_of, value)) as keys:
         keys.claim(*_CLASS_NAMES, "num_cases_per_batch", "num_vis")  # The two counts follow from the batches.
-    if any(map(context.has_sibling, _BATCHES)):
-        context.findings.note("holds class names for the batches beside it")
-    else:
-        context.findings.leave_out("its class names, unless the store has a column of them")
+    context.findings.note("holds class names")
+    # A batch with a usual name takes the class names or reports them. Of any other, the run must see that it did.
+    if not any(map(context.has_sibling, _BATCHES)):
+        context.findings.label_files.append(context.member or context.name)
     return True
 
 
@@ -43,6 +44,9 @@ def add_class_names(table: ImageTable, context: StreamContext) -> None:
             labels = table.columns.get(column, [])
             if numeric_shape(labels) == (len(table),) and by_number.keys() >= set(labels[:]) - {_UNLABELLED}:
                 table.add(f"{column[:-1]}_name", [by_number.get(label) for label in labels[:]])
+                path = posixpath.join(posixpath.dirname(context.member), name)
+                if context.name not in _BATCHES and path not in context.findings.labels_from:
+                    context.findings.labels_from.append(path)
             else:
                 context.findings.leave_out(f"the class names in {name}, since no column {column!r} counts them from 0")
 

@@ -13,7 +13,7 @@ from imagestore._format.manifest import MANIFEST
 from imagestore._migrate.common.types import Findings, Source
 from imagestore._migrate.common.vocabulary import IMAGE_SUFFIXES
 from imagestore._migrate.find.ignored import IgnoredFiles
-from imagestore._migrate.find.names import image_files_for, is_clutter, natural_key, without_digits
+from imagestore._migrate.find.names import CIFAR_META, image_files_for, is_clutter, natural_key, without_digits
 
 WILDCARD = re.compile(r"[*?[]")
 # A folder with one of these is one source.
@@ -125,7 +125,7 @@ def _sort_series(named: list[_NamedPath]) -> list[_NamedPath]:
     # Label files go last, when it is known whether their images used them.
     def holds_labels(entry: _NamedPath) -> bool:
         folder, name = os.path.split(entry.path)
-        return any(os.path.join(folder, other) in unique for other in image_files_for(name))
+        return name in CIFAR_META or any(os.path.join(folder, other) in unique for other in image_files_for(name))
 
     return sorted(unique.values(), key=holds_labels)
 
@@ -202,7 +202,9 @@ class _Walk:
             self._on_unclaimed(self._name(path), Findings(excepted={"empty folders"}))
         prefix = os.path.join(path, "")
         name_prefix = self._name(prefix)
-        for name in sorted(is_folder, key=natural_key):
+        names = sorted(is_folder, key=natural_key)
+        names.sort(key=lambda name: name in CIFAR_META and not is_folder[name])  # Class names follow their images.
+        for name in names:
             inner = prefix + name
             if is_folder[name] and not is_clutter(name) and self._should_enter(inner):
                 yield from self._folder(inner, (*folders, escape_path(name)))
