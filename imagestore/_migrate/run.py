@@ -25,6 +25,7 @@ from imagestore._migrate.common.errors import NoImagesError
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.report import Report
 from imagestore._migrate.common.types import IN_MEMORY, MEMORY_SOURCE, DecodedBatch, Findings, Source
+from imagestore._migrate.decode.sibling_labels import UsedLabelFiles
 from imagestore._migrate.decode.source import decode_objects
 from imagestore._migrate.decode.survey import survey_sources
 from imagestore._migrate.decode.tasks import DecodeTask, FileTask, SmallFilesTask, decode_tasks
@@ -111,7 +112,7 @@ class _Run:
         self._palettes = Palettes(target)
         self._images_before = 0 if target.store is None else len(target.store)
         self._source_paths: dict[str, str] = {}  # The tables of labels apply to these sources, in this order.
-        self._used_label_files: set[tuple[str, str]] = set()  # Each is a folder and a file name.
+        self._used_label_files = UsedLabelFiles()
         if labels or annotator:
             self._committer.dry_run_columns = []
 
@@ -223,9 +224,9 @@ class _Run:
         def make_entry(added: int, is_done: bool) -> SourceEntry:
             if status.has_changed and findings.label_files and not committed and not added:
                 raise ChangedError  # This is a file of labels, and the images beside it keep the old ones.
-            self._mark_labels_used(source, findings.labels_from)
+            self._used_label_files.add(source, findings.labels_from)
             for name in findings.label_files if is_done else ():
-                if (os.path.dirname(source.path), name) not in self._used_label_files:
+                if not self._used_label_files.has(os.path.dirname(source.path), name):
                     findings.leave_out(f"the labels in {name}, which no images were given (see --labels)")
             entry = source_entry(
                 source, self._options_json, checksum=findings.checksum, images=committed + added, is_done=is_done
@@ -248,7 +249,7 @@ class _Run:
             self._report.changed.append(source.paths)
             return
         self._report.earlier += 1
-        self._mark_labels_used(source, entry.labels_from.splitlines())
+        self._used_label_files.add(source, entry.labels_from.splitlines())
         if entry.excepted is None:
             self._report.unaccounted += 1
         else:
@@ -257,9 +258,6 @@ class _Run:
             self._report_findings(source, Findings(left_out=left_out, skipped=entry.skipped.splitlines()))
         if (refreshed := refresh_entry(entry, source)) != entry:
             self._committer.add_entry(refreshed)
-
-    def _mark_labels_used(self, source: Source, names: list[str]) -> None:
-        self._used_label_files.update((os.path.dirname(source.path), name) for name in names)
 
     def _report_findings(self, source: Source, findings: Findings) -> None:
         self._report.add_findings(source.name, findings)

@@ -25,6 +25,7 @@ from imagestore._format.manifest import MANIFEST
 from imagestore._migrate.common.inventory import ByteInventory, Inventory
 from imagestore._migrate.common.types import Findings
 from imagestore._migrate.decode.containers import formats
+from imagestore._migrate.decode.sibling_labels import UsedLabelFiles
 from imagestore._migrate.decode.structures.table import ImageTable
 from imagestore._write.transaction import Transaction
 from tests.links import make_link
@@ -415,6 +416,18 @@ def test_verify_allows_for_how_release_0_1_read_labels(stored, verdict, is_relea
     code, said = run("verify", store, "--against", source)
     verdict = verdict if is_released else "differs in the column 'tags'"
     assert verdict in said and code == ("differs" in verdict), said
+
+
+@pytest.mark.parametrize("is_cifar", [True, False])
+def test_verify_finds_class_names_that_release_0_1_gave_to_no_image(is_cifar, tmp_path, monkeypatch):
+    batch = {"data": A.reshape(6, -1)[:, :192], "labels": [0] * 6, "batch_label": ""}
+    dump(tmp_path / "in" / "part.pkl", batch if is_cifar else A)
+    dump(tmp_path / "in" / "batches.meta", {"label_names": ["cat"]})
+    with monkeypatch.context() as patch:
+        patch.setattr(UsedLabelFiles, "has", lambda *_: True)
+        migrate_as_released(tmp_path / "in", tmp_path / "store", monkeypatch)
+    code, said = run("verify", tmp_path / "store", "--against", tmp_path / "in", "--strict")
+    assert (code == 0, "batches.meta: its labels" not in said) == (is_cifar, is_cifar), said
 
 
 def test_the_verdict_does_not_vouch_for_what_release_0_1_migrated(tmp_path, monkeypatch):

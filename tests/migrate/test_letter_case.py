@@ -72,7 +72,7 @@ def test_a_source_is_taken_once_however_it_is_typed(is_recorded_as_typed, monkey
     np.save("data/photos.npy", A)
     with monkeypatch.context() as patch:
         if is_recorded_as_typed:  # Release 0.1 did so.
-            patch.setattr(sources, "listed_path", lambda path, _: path, raising=False)
+            patch.setattr(sources, "listed_path", lambda path, _: path)
         succeeds("migrate", "data/Photos.NPY", "store")
     succeeds("verify", "store", "--against", "data/Photos.NPY", "--strict")
     assert_taken_whole()

@@ -14,7 +14,7 @@ from imagestore._migrate.annotations.voc import read_voc
 from imagestore._migrate.annotations.yolo import YAML_SUFFIXES, Classes, read_classes, read_yolo
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Findings
-from imagestore._migrate.find.sources import WILDCARD, absolute_path, find_sources
+from imagestore._migrate.find.sources import WILDCARD, absolute_path, find_sources, listed_path
 
 _FILE_SUFFIXES = (".json", ".xml", ".txt", ".names", *YAML_SUFFIXES)
 _FORMATS = "It takes COCO's JSON, a folder of YOLO's text or VOC's XML files, or the name of a column of objects."
@@ -46,7 +46,7 @@ def parse_annotations(value: object) -> list[str]:
             raise PathNotFoundError(
                 f"There is no file or folder {os.fspath(item)!r} for --annotations (looking from {os.getcwd()})."
             )
-        arguments.append(path if is_column else absolute_path(path))
+        arguments.append(path if is_column else listed_path(absolute_path(path)))
     if len(arguments) > 1 and not all(map(os.path.isabs, arguments)):
         column = next(argument for argument in arguments if not os.path.isabs(argument))
         raise BadValueError(f"There is no file or folder {column!r}, and a column must be the only --annotations.")

@@ -11,11 +11,10 @@ from imagestore._migrate.decode.containers.document import StreamContext
 from imagestore._migrate.decode.containers.formats import read_documents
 from imagestore._migrate.decode.structures.table import ImageTable
 from imagestore._migrate.decode.structures.values import numeric_shape
-from imagestore._migrate.find.names import CIFAR_META
+from imagestore._migrate.find.names import CIFAR_BATCHES, CIFAR_META
 
 # These are the keys of a meta file, each with the column whose numbers it names.
 _CLASS_NAMES = {"label_names": "labels", "fine_label_names": "fine_labels", "coarse_label_names": "coarse_labels"}
-_BATCHES = (*(f"data_batch_{number}" for number in range(6)), "train_batch", "test_batch", "train", "test")
 _UNLABELLED = -1
 
 
@@ -27,14 +26,14 @@ def account_for_meta(value: dict[Any, Any], context: StreamContext) -> bool:
         keys.claim(*_CLASS_NAMES, "num_cases_per_batch", "num_vis")  # The two counts follow from the batches.
     context.findings.note("holds class names")
     # A batch with a usual name takes the class names or reports them. Of any other, the run must see that it did.
-    if not any(map(context.has_sibling, _BATCHES)):
+    if not any(map(context.has_sibling, CIFAR_BATCHES)):
         context.findings.label_files.append(context.member or context.name)
     return True
 
 
 def add_class_names(table: ImageTable, context: StreamContext) -> None:
     """Give a batch a column such as `label_name`, if a meta file lies beside it."""
-    if not table.is_cifar and context.name not in _BATCHES:
+    if not table.is_cifar and context.name not in CIFAR_BATCHES:
         return
     for name in filter(context.has_sibling, CIFAR_META):
         for key, class_names in _read_meta(name, context).items():
@@ -45,7 +44,7 @@ def add_class_names(table: ImageTable, context: StreamContext) -> None:
             if numeric_shape(labels) == (len(table),) and by_number.keys() >= set(labels[:]) - {_UNLABELLED}:
                 table.add(f"{column[:-1]}_name", [by_number.get(label) for label in labels[:]])
                 path = posixpath.join(posixpath.dirname(context.member), name)
-                if context.name not in _BATCHES and path not in context.findings.labels_from:
+                if context.name not in CIFAR_BATCHES and path not in context.findings.labels_from:
                     context.findings.labels_from.append(path)
             else:
                 context.findings.leave_out(f"the class names in {name}, since no column {column!r} counts them from 0")

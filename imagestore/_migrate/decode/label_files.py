@@ -26,6 +26,7 @@ from imagestore._migrate.decode.structures.normalise import normalise
 from imagestore._migrate.decode.structures.values import ARRAYS, describe_value, with_text_keys
 from imagestore._migrate.find.fingerprint import checksum_of_bytes
 from imagestore._migrate.find.names import natural_key
+from imagestore._migrate.find.sources import listed_path
 from imagestore._migrate.label.join import LabelTable
 from imagestore._migrate.label.name_variants import SUFFIX
 from imagestore._migrate.label.spreadsheet import read_rows
@@ -47,7 +48,7 @@ def labels_from_values(values: object) -> LabelTable:
 def read_label_files(path: str, options: Options) -> list[LabelTable]:
     """The file at this path or, if there is none, the files that it matches as a pattern."""
     matches = [] if os.path.lexists(path) else filter(os.path.isfile, glob.glob(path, recursive=True))
-    return [read_label_file(match, options) for match in sorted(matches, key=natural_key) or [path]]
+    return [read_label_file(listed_path(match), options) for match in sorted(matches, key=natural_key) or [path]]
 
 
 def read_label_file(path: str, options: Options) -> LabelTable:

@@ -1,6 +1,9 @@
 """Labels that lie in a file beside the images: y.pickle by X.pickle, or MNIST's IDX pairs."""
 
+import contextlib
+import os
 import posixpath
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +13,7 @@ from imagestore._migrate.common import columns
 from imagestore._migrate.common.errors import prefix_errors
 from imagestore._migrate.common.inventory import SERIES_INDEX
 from imagestore._migrate.common.options import Options
-from imagestore._migrate.common.types import Column
+from imagestore._migrate.common.types import Column, Source
 from imagestore._migrate.decode.cifar_meta import account_for_meta, add_class_names
 from imagestore._migrate.decode.containers.document import StreamContext
 from imagestore._migrate.decode.label_files import has_one_number_a_row, read_label_columns
@@ -21,6 +24,28 @@ from imagestore._migrate.label.join import LabelTable
 from imagestore._migrate.label.name_variants import ID_HEADER
 from imagestore._migrate.label.order import SERIES_NOT_MATCHED
 from imagestore._migrate.pair.doubtful_masks import MASK_ADVICE
+
+
+class UsedLabelFiles:
+    """The files of labels that the images beside them were given."""
+
+    def __init__(self) -> None:
+        self._paths: set[str] = set()
+
+    def add(self, source: Source, names: Iterable[str]) -> None:
+        self._paths.update(_caseless_path(os.path.dirname(source.path), name) for name in names)
+
+    def has(self, folder: str, name: str) -> bool:
+        return _caseless_path(folder, name) in self._paths
+
+
+def _caseless_path(folder: str, name: str) -> str:
+    """The name is in lower case if that is the same file, as y.npy is Y.npy on Windows and macOS."""
+    path, lower = os.path.join(folder, name), os.path.join(folder, name.lower())
+    with contextlib.suppress(OSError):  # The name may be that of an archive's member.
+        if path != lower and os.path.samefile(path, lower):
+            return lower
+    return path
 
 
 def looks_like_labels(value: object, name: str) -> bool:

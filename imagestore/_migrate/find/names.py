@@ -17,6 +17,7 @@ _CLUTTER = frozenset(
 _PAIRS = [("images-idx3", "labels-idx1"), ("images.idx3", "labels.idx1"), ("X", "y"), ("x", "y"), ("X", "Y")]
 _PAIRS += [("images-idx3-ubyte", "labels-idx2-int")]
 _PAIRS += [(images, "labels") for images in ("images", "imgs", "data", "features")] + [("image", "label")]
+CIFAR_BATCHES = (*(f"data_batch_{number}" for number in range(6)), "train_batch", "test_batch", "train", "test")
 CIFAR_META = ("batches.meta", "meta")
 
 

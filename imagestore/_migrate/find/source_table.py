@@ -206,9 +206,9 @@ class SourceTable:
         pairs = zip(candidates.tolist(), self.entries(candidates), strict=True)
         for position, entry in sorted(pairs, key=lambda pair: pair[1].name != source.name):
             # An identical file in another class folder is a new image, but a copy of the whole folder is not.
-            is_moved = entry.name == source.name or not os.path.lexists(entry.path)
+            is_moved = entry.name == source.name or not os.path.lexists(entry.path) or _is_retyped(entry, source)
             if is_moved and (_name_and_size(entry.path, entry.size), entry.checksum) == (name_and_size, checksum):
-                self._moved[os.path.dirname(source.path)] = entry.path[: -len(name_and_size[0])]
+                self._moved[os.path.dirname(source.path)] = entry.path.removesuffix(_file_name(entry.path))
                 return self._claim(source, entry, position, has_changed=False)
         return SourceStatus(source)
 
@@ -239,9 +239,20 @@ class SourceTable:
         return source._replace(name=name)
 
 
-def _name_and_size(path: str, size: int) -> tuple[str, int]:
+def _file_name(path: str) -> str:
     # The path may come from another operating system.
-    return escape_path(path).replace("\\", "/").rpartition("/")[2], size
+    return escape_path(path).replace("\\", "/").rpartition("/")[2]
+
+
+def _name_and_size(path: str, size: int) -> tuple[str, int]:
+    return _file_name(path).lower(), size
+
+
+def _is_retyped(entry: SourceEntry, source: Source) -> bool:
+    """Whether the two paths name one file in different letter case, as they can on Windows and macOS."""
+    with contextlib.suppress(OSError):
+        return entry.path.lower() == source.path.lower() and os.path.samefile(entry.path, source.path)
+    return False
 
 
 def _checksum(source: Source) -> int | None:

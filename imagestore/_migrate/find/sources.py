@@ -1,10 +1,11 @@
 """Expands files, folders and patterns into a stream of sources in natural order."""
 
+import contextlib
 import glob
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -29,6 +30,7 @@ class _NamedPath(NamedTuple):
 
 
 OnUnclaimed = Callable[[str, Findings], None]
+_ListFolder = Callable[[str], Collection[str]]
 
 
 class Walk(Protocol):
@@ -48,8 +50,9 @@ def find_sources(given: Sequence[str | os.PathLike[str]], *, store: str, exclude
         raise BadValueError("There are no sources to migrate: name at least one file, folder or pattern.")
     store = os.path.realpath(store)
     named = []
+    names_in = cache(lambda folder: frozenset(os.listdir(folder)))
     for argument in [os.fspath(path) for path in given]:
-        paths, base = _expand_argument(argument)
+        paths, base = _expand_argument(argument, names_in)
         outside = [path for path in paths if not _is_within(path, store)]
         if not outside:
             raise BadValueError(
@@ -70,6 +73,16 @@ def absolute_path(path: str) -> str:
     """Resolve links in the folders only, since the user knows a linked file by the link's own name."""
     folder, name = os.path.split(os.path.abspath(path))
     return os.path.join(os.path.realpath(folder), name)
+
+
+def listed_path(path: str, names_in: _ListFolder = os.listdir) -> str:
+    """The path with its last name as a walk finds it. On Windows and macOS, Labels.CSV also opens labels.csv."""
+    folder, name = os.path.split(path)
+    if name != name.swapcase() and os.path.lexists(os.path.join(folder, name.swapcase())):
+        with contextlib.suppress(OSError):
+            if name not in (names := names_in(folder or os.curdir)):
+                return next((os.path.join(folder, each) for each in names if each.lower() == name.lower()), path)
+    return path
 
 
 def folder_resolver() -> Callable[[str], str]:
@@ -95,17 +108,19 @@ def _is_zarr(folder: str) -> bool:
     return any(os.path.isfile(os.path.join(folder, marker)) for marker in _ZARR_MARKERS)
 
 
-def _expand_argument(argument: str) -> tuple[list[str], str]:
+def _expand_argument(argument: str, names_in: _ListFolder) -> tuple[list[str], str]:
     """The paths that one argument names, and the folder above their classes and splits."""
     path = os.path.expanduser(argument)
     if argument and os.path.lexists(path):
-        path = os.path.realpath(path) if os.path.isdir(path) else absolute_path(path)
+        path = os.path.realpath(path) if os.path.isdir(path) else listed_path(absolute_path(path), names_in)
         return [path], path if os.path.isdir(path) and not _is_zarr(path) else os.path.dirname(path)
     wildcard = WILDCARD.search(path)
     matches = glob.glob(path, recursive=True) if wildcard else []
     if not wildcard or all(is_clutter(os.path.basename(match)) for match in matches):
         problem = "No file matches the pattern" if wildcard else "There is no file or folder"
         raise PathNotFoundError(f"{problem} {argument!r} (looking from {os.getcwd()}).")
+    if not WILDCARD.search(os.path.basename(path)):
+        matches = [listed_path(match, names_in) for match in matches]
     base = os.path.realpath(os.path.dirname(path[: wildcard.start()]))
     return sorted(map(absolute_path, matches), key=lambda match: [*map(natural_key, match.split(os.sep))]), base
 

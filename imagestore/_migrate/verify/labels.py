@@ -12,7 +12,8 @@ from imagestore._migrate.commit.target import migration_of, source_table_of
 from imagestore._migrate.common.options import Options
 from imagestore._migrate.common.types import Findings, Source
 from imagestore._migrate.decode.label_files import read_label_file
-from imagestore._migrate.find.names import CIFAR_META
+from imagestore._migrate.decode.sibling_labels import UsedLabelFiles
+from imagestore._migrate.find.names import CIFAR_BATCHES, CIFAR_META
 from imagestore._migrate.find.source_table import SourceStatus
 from imagestore._migrate.find.sources import escape_path
 from imagestore._migrate.label.join import LabelTable
@@ -39,7 +40,7 @@ class LabelFiles:
         self._found: list[Source] = []
         self._sources: dict[str, str] = {}
         self._siblings: list[str] = []  # These hold only the labels or class names of images beside them.
-        self._used_siblings: set[tuple[str, str]] = set()  # Each is a folder and a file name.
+        self._used_siblings = UsedLabelFiles()
 
     def claim(self, status: SourceStatus) -> bool:
         """Whether this source is a file of labels. Any other is noted as one whose images those may label."""
@@ -54,17 +55,17 @@ class LabelFiles:
 
     def add_decoded(self, source: Source, findings: Findings, images: int) -> None:
         """Note a source that was compared. A sibling's labels are compared only as part of the images beside it."""
-        folder, name = os.path.split(source.path)
-        self._used_siblings.update((folder, sibling) for sibling in findings.labels_from)
-        if images:  # Nothing records which batches took their class names, so any images in the folder count.
-            self._used_siblings.update((folder, meta) for meta in CIFAR_META)
-        elif findings.label_files or name in CIFAR_META:
+        name = os.path.basename(source.path)
+        self._used_siblings.add(source, findings.labels_from)
+        if images and name in CIFAR_BATCHES:  # These take the class names, or report them.
+            self._used_siblings.add(source, CIFAR_META)
+        elif not images and (findings.label_files or name in CIFAR_META):
             self._siblings.append(source.path)
 
     def compare(self) -> Iterator[Outcome]:
         """Compare each file. Call this once every source has been offered to `claim`."""
         for path in self._siblings:
-            if os.path.split(path) not in self._used_siblings:
+            if not self._used_siblings.has(*os.path.split(path)):
                 loss = "its labels, unless a comparison that also names the images beside it passes"
                 yield Outcome(path, Findings(left_out=[loss]), is_compared=False)
         for source in self._found:
