@@ -125,7 +125,7 @@ class ImageStore:
             writer.backend_for(root, backend),
             image,
             fields or {},
-            overwrite=checks.check_permission("overwrite", overwrite),
+            overwrite=checks.is_permitted(overwrite),
             columns=columns,
         )
         return cls.open(root, "a")
@@ -746,7 +746,7 @@ class ImageStore:
     def _copy(
         self, dest: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, options: Any, **changes: Any
     ) -> Self:
-        checks.check_permission("overwrite", options.get("overwrite"))
+        options["overwrite"] = checks.is_permitted(options.get("overwrite"))
         if remote := remote_folder(dest, storage_options):
             from imagestore._ops.upload import upload
 

@@ -192,12 +192,13 @@ def test_text_that_says_no_gives_no_permission(tmp_path, no):
             lambda: ImageStore.create(path, overwrite=no),
             lambda: other.copy(path, overwrite=no),
             lambda: other.map(np.negative, path, overwrite=no),
-            lambda: migrate([IMAGES], path, trust=no),
-            lambda: migrate([IMAGES], path, skip_errors=no),
         ):
-            with refused(TypeError, "Give True or False"):
+            with pytest.raises(ImageStoreError, match="overwrite=True"):
                 call()
         kept.refresh()
         assert_same(kept.read(kept.ids), IMAGES)
     with ImageStore.create(path, overwrite=1) as replaced:
         assert len(replaced) == 0
+    (tmp_path / "code.pkl").write_bytes(pickle.dumps({"x": IMAGES, "function": print}))
+    with pytest.raises(ImageStoreError, match="trust"):
+        migrate(tmp_path / "code.pkl", tmp_path / "new", trust=no, skip_errors=no)

@@ -26,11 +26,9 @@ def check_bool(name: str, value: object) -> bool:
     return bool(value)
 
 
-def check_permission(name: str, value: object) -> bool:
-    """An option that allows harm. Any true value does, except text that says no, as read from a file of settings."""
-    if isinstance(value, str) and value.strip().lower() in ("false", "f", "no", "n", "off", "0", "none"):
-        raise BadTypeError(f"{name}={value!r} is text, which Python counts as true. Give True or False.")
-    return bool(value)
+def is_permitted(value: object) -> bool:
+    """An option that allows harm, such as `overwrite`. Python would count "False", from a file of settings, as true."""
+    return bool(value) and str(value).strip().lower() not in ("false", "f", "no", "n", "off", "0", "none")
 
 
 def check_names(option: str, value: object) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, cast
 
-from imagestore._base.checks import check_permission
+from imagestore._base.checks import is_permitted
 from imagestore._format.compression import Compression
 
 if TYPE_CHECKING:
@@ -102,8 +102,8 @@ def migrate(
         tile=tile,
         compression=compression,
         backend=backend,
-        trust=check_permission("trust", trust),
-        skip_errors=check_permission("skip_errors", skip_errors),
+        trust=is_permitted(trust),
+        skip_errors=is_permitted(skip_errors),
         dry_run=dry_run,
         workers=workers,
         client=client,
