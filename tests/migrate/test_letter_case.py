@@ -16,7 +16,7 @@ def on_a_disk_that_ignores_case(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data").mkdir()
     if not Path("DATA").exists():
-        pytest.skip("This disk tells upper case from lower.")
+        pytest.skip("needs Windows, or another disk that ignores letter case")
 
 
 def write_images():
