@@ -27,14 +27,22 @@ def apply_colormap(
     """
     pairs = list(zip(images, holds_labels, strict=True))
     with np.errstate(all="ignore"):  # The pixels may hold any bit pattern, including signalling NaNs.
-        labels = [masks.to_labels(image[..., 0]) for image, is_labels in pairs if is_labels]
+        labels = [image[..., :1] for image, is_labels in pairs if is_labels]
         others = [image for image, is_labels in pairs if not is_labels]
+        painted, label_legend = _paint_labels(labels) if labels else ([], [])
         shaded, legend = _shade(others, contrast, is_sampled) if others else ([], [])
-    if labels:
-        about_others = [LegendEntry("other images:"), *legend] if legend else []
-        legend = [*masks.label_legend(labels), *about_others]
-    coloured = {True: map(masks.label_colours, labels), False: iter(shaded)}
-    return [next(coloured[is_labels]) for is_labels in holds_labels], legend
+    if labels and legend:
+        legend.insert(0, LegendEntry("other images:"))
+    coloured = {True: iter(painted), False: iter(shaded)}
+    return [next(coloured[is_labels]) for is_labels in holds_labels], label_legend + legend
+
+
+def _paint_labels(images: Sequence[Array]) -> tuple[list[Bytes], list[LegendEntry]]:
+    """Give each value of one channel a colour."""
+    values = [_magnitude_if_complex(image) for image in images]
+    coloured = [masks.label_colours(masks.to_labels(image[..., 0])) for image in values]
+    legend = masks.label_legend([masks.to_labels(image[np.isfinite(image)]) for image in values])
+    return coloured, legend + _mark_not_finite(values, coloured)
 
 
 def _shade(images: Sequence[Array], contrast: Contrast, is_sampled: bool) -> tuple[list[Bytes], list[LegendEntry]]:

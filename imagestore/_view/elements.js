@@ -17,6 +17,8 @@ const ICONS = {
 function h(tag, name, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
   if (name) element.className = `ims-${name}`;
+  // JupyterLab takes keys as its shortcuts, such as `d d` to delete the cell, unless the focused element itself says no.
+  if (element.matches("button, input, select, [tabindex]")) element.dataset.lmSuppressShortcuts = "true";
   element.append(...children.flat().filter(Boolean));
   return element;
 }

@@ -20,7 +20,6 @@ class Explorer {
     this.readout = h("div", "readout");
     this.root = h("div", "explorer", { tabIndex: -1 }, top, tools, filters, message, this.body, region, key, bottom, this.readout);
     this.root.classList.add("tex2jax_ignore", "mathjax_ignore");
-    this.root.dataset.lmSuppressShortcuts = "true"; // This stops JupyterLab from taking our keys as its shortcuts.
     this.root.onkeydown = (event) => this.handleKey(event);
     this.root.onpointerenter = () => this.waiting.size || this.ask("sync");
     this.jump = textBox("Go to id", { placeholder: "Go to id", size: 14 }, (text) => this.jumpTo(text));
@@ -101,7 +100,8 @@ class Explorer {
   }
 
   handleKey(event) {
-    if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
+    const controlsWithOwnKeys = this.enlargedId === undefined ? "input, select" : "input";
+    if (event.target.matches(controlsWithOwnKeys) || event.ctrlKey || event.metaKey || event.altKey) return;
     if (!KEYS.includes(event.key)) return;
     this.ask("key", event.key);
     event.preventDefault();
@@ -148,6 +148,16 @@ class Explorer {
     this.fill("grid", cards.length ? cards.map((card) => this.card(card)) : nothing);
     this.fitColumns();
     this.drawLarge();
+    this.showStartOfNewPage();
+  }
+
+  /** The pager of a tall page lies far below its start, and a shorter page may end above the window. */
+  showStartOfNewPage() {
+    const isNew = this.page.page !== this.drawnPage;
+    this.drawnPage = this.page.page;
+    if (!isNew || !this.root.matches(":focus-within")) return;
+    const { top, bottom } = this.body.getBoundingClientRect();
+    if (top < -innerHeight / 2 || bottom < innerHeight / 4) this.body.scrollIntoView({ block: "start" });
   }
 
   /** Choose how many cards make a row, preferring a count that fills the last one. */

@@ -288,13 +288,13 @@ def test_one_command_pairs_the_masks_of_every_split(image, mask, photos):
         assert_holds(store.field("mask"), A[:4, ..., 0])
         assert column(store, "split") == [split for split, _ in samples]
     code, said = run("verify", "s", "--strict", "--against", "in")
-    assert code == 0 and "Not compared" not in said
+    assert code == 0 and "Not compared" not in said and "were not named" not in said
 
 
 def test_verify_says_that_it_did_not_list_the_folder_of_masks(photos):
     photos("images/1.png", "masks/1.png")
     run("migrate", "images", "s", "--field", "mask=masks")
-    assert "Not compared: any other files in the fields' folders" in run("verify", "s", "--against", "images")[1]
+    assert "their folders were not named" in run("verify", "s", "--against", "images")[1]
     assert run("verify", "s", "--strict", "--against", "images")[0] == 0
     photos("masks/more/2.png")
     code, said = run("verify", "s", "--strict", "--against", "images")

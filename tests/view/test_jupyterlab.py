@@ -167,6 +167,25 @@ def test_on_a_tall_page_the_enlarged_image_is_in_sight(notebook):
         expect(explorer.locator(".ims-grid .ims-picture").nth(number)).to_be_in_viewport(ratio=0.99)
 
 
+def test_turning_a_tall_page_shows_the_start_of_the_next(notebook):
+    explorer = notebook.run("photos.explore(page_size=40, size=400)")
+    for first in (40, 80):
+        control(explorer, "Next page").click()
+        expect_rows(explorer, range(first, min(first + 40, 100)))
+        expect(explorer.locator(".ims-picture").first).to_be_in_viewport(ratio=0.9)
+
+
+@pytest.mark.parametrize("label", ["Contrast", "Sort", "Next image", "Filter"])
+def test_no_control_lets_keys_through_to_the_notebook(notebook, explorer, label):
+    explorer.locator(".ims-picture").nth(2).click()
+    expect(explorer.locator(".ims-large .ims-title")).to_have_text(str(FIRST + 2))
+    control(explorer, label).focus()
+    for key in ("d", "d", "m", "b", "x"):
+        notebook.page.keyboard.press(key)
+    expect(explorer.get_by_text("1 selected")).to_be_visible()
+    expect(notebook.page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(2)
+
+
 def test_pasting_into_a_text_box(notebook, explorer):
     notebook.page.evaluate("text => navigator.clipboard.writeText(text)", str(FIRST + 50))
     control(explorer, "Go to id").click()

@@ -198,6 +198,13 @@ def test_every_byte_has_a_label_colour_of_its_own(store_with):
     assert len(colours(thumbnail(store_with(image).show(contrast="labels")))) == 256
 
 
+def test_nan_among_labels_is_not_the_background(store_with, drawn_texts):
+    image = np.array([[3, np.nan]], np.float32).repeat(16, 0).repeat(8, 1)
+    drawn = thumbnail(store_with(image).show(contrast="labels"))
+    assert drawn_texts == ["1 image", "3", "NaN", "0"]  # The last is the id.
+    assert drawn[0, -1].tolist() == [0xE0, 0x40, 0xC0]
+
+
 @pytest.mark.parametrize(("count", "channels", "shown"), [(2, None, 0), (3, None, 0), (3, (2, 1), 2)])
 def test_the_legend_names_the_one_channel_that_is_shown_as_labels(store_with, drawn_texts, count, channels, shown):
     store_with(np.tile(np.arange(count, dtype=np.uint8), (16, 16, 1))).show(contrast="labels", channels=channels)

@@ -57,7 +57,10 @@ class Comparison:
         if others := self.other_label_files:
             lines.append(f"Not compared: the labels in {list_names(others, len(others))}.")
         if self.has_unlisted_fields:
-            lines.append("Not compared: any other files in the fields' folders. Name those too before you delete them.")
+            lines.append(
+                "The fields' files were compared, but their folders were not named, so other files there may have "
+                "been overlooked. Name those folders too before you delete them."
+            )
         if self.others:
             lines.append(f"Not compared: {format_count(self.others, 'other source')} of this store.")
         lines += section("These sources differ from the store", self.mismatching)
