@@ -1,7 +1,9 @@
 """The command line: arguments in, text out. Each command has a module of its own."""
 
 import io
+import signal
 import sys
+import threading
 import warnings
 
 import click
@@ -39,12 +41,23 @@ commands.add_command(show)
 commands.add_command(verify)
 
 
+def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that falls within a finaliser, and Dask runs one for each task."""
+    if isinstance(unraisable.exc_value, KeyboardInterrupt):
+        timer = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])  # Sent at once, it would be dropped again.
+        timer.daemon = True
+        timer.start()
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 def main() -> None:
     """Run a command. A failure is one plain message and a non-zero exit."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # The console's encoding may lack letters of a path or an id.
     warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+    sys.unraisablehook = _repeat_lost_interrupt
     try:
         # On Windows click would expand every argument, so that the path photos[1] could open photos1.
         commands(prog_name="imagestore", windows_expand_args=False)

@@ -351,6 +351,31 @@ def test_after_ctrl_c_nothing_is_lost_or_doubled(many, migrate, tmp_path):
     assert_holds(migrate(tmp_path / "in"), many)
 
 
+CTRL_C_IN_A_FINALISER = """
+import signal, time
+from imagestore._cli import main
+from imagestore._migrate.commit.committer import Committer
+
+class Interrupts:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+def interrupt_and_work(*arguments):
+    Interrupts()
+    for _ in range(1000):
+        time.sleep(0.01)
+
+Committer._check_format = interrupt_and_work
+main()
+"""
+
+
+def test_ctrl_c_within_a_finaliser_still_stops_the_command(tmp_path):
+    arguments = ["migrate", dump(tmp_path / "a.pkl", A), tmp_path / "store.zarr"]
+    done = subprocess.run([sys.executable, "-c", CTRL_C_IN_A_FINALISER, *arguments], capture_output=True, text=True)
+    assert (done.returncode, "Exception ignored" in done.stderr) == (130, False)
+
+
 @pytest.mark.usefixtures("small_commits")
 @pytest.mark.parametrize("calls", [1, 2, 5, 6])
 def test_an_interrupt_between_batches_resumes(calls, migrate, tmp_path, monkeypatch):
