@@ -204,6 +204,8 @@ def _from_dicts(items: list[Any]) -> pa.Array:
 
 
 def _is_same_time(given: Any, stored: Any) -> bool:
+    if isinstance(given, np.generic):
+        given = given.item()  # NumPy 1 cannot subtract one of Python's times from one of its own.
     try:
         return not given - stored  # `==` is false across time zones in the hour that clocks repeat.
     except TypeError:
