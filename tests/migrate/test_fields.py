@@ -1,12 +1,10 @@
 """`--field` and `--mode P`: each image gets its own mask, with the exact numbers and on the same pixels."""
 
-import io
 import logging
 import os
 import re
 import shlex
 import shutil
-import tarfile
 
 import h5py
 import numpy as np
@@ -20,7 +18,7 @@ import imagestore
 from imagestore import Field, ImageStore, ImageStoreError
 from imagestore._migrate.commit import committer
 from tests.links import make_link
-from tests.migrate.helpers import assert_holds, column, dump, encode, fails, pixels, run, succeeds, write
+from tests.migrate.helpers import assert_holds, column, dump, encode, fails, npy, pixels, run, succeeds, tar, write
 from tests.samples import SAMPLES, needs_samples
 
 X = pixels(5, 10, 12, 3)
@@ -53,22 +51,6 @@ def assert_pairs(store, images=X, masks=M, field="mask"):
 def assert_store(path="s.zarr", images=X, masks=M):
     with ImageStore.open(path) as store:
         assert_pairs(store, images, masks)
-
-
-def tar_of(members):
-    out = io.BytesIO()
-    with tarfile.open(fileobj=out, mode="w") as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return out.getvalue()
-
-
-def npy(array):
-    out = io.BytesIO()
-    np.save(out, array)
-    return out.getvalue()
 
 
 # Folders
@@ -225,14 +207,14 @@ def test_stacks_pair_by_order(tmp_path, migrate, count, layout):
 
 
 def test_files_with_keys_pair_only_where_the_keys_agree(tmp_path, migrate):
-    write(tmp_path / "x.tar", tar_of({f"images/{n}.png": encode(X[n]) for n in range(5)}))
-    write(tmp_path / "y.tar", tar_of({f"masks/{n}_m.png": encode(indexed(M[n])) for n in range(5)}))
+    write(tmp_path / "x.tar", tar({f"images/{n}.png": encode(X[n]) for n in range(5)}))
+    write(tmp_path / "y.tar", tar({f"masks/{n}_m.png": encode(indexed(M[n])) for n in range(5)}))
     assert_pairs(migrate("x.tar", fields={"mask": "y.tar"}))
-    write(tmp_path / "y.tar", tar_of({f"masks/{n}.png": encode(M[n]) for n in (0, 2, 1, 3, 4)}))
+    write(tmp_path / "y.tar", tar({f"masks/{n}.png": encode(M[n]) for n in (0, 2, 1, 3, 4)}))
     with pytest.raises(ImageStoreError, match=r"images/1.png where its partner.*masks/2.png"):
         migrate("x.tar", "b.zarr", fields={"mask": "y.tar"})
-    write(tmp_path / "x.tar", tar_of({"cat/1.png": encode(X[0]), "dog/1.png": encode(X[1])}))
-    write(tmp_path / "y.tar", tar_of({"dog/1.png": encode(M[1]), "cat/1.png": encode(M[0])}))
+    write(tmp_path / "x.tar", tar({"cat/1.png": encode(X[0]), "dog/1.png": encode(X[1])}))
+    write(tmp_path / "y.tar", tar({"dog/1.png": encode(M[1]), "cat/1.png": encode(M[0])}))
     with pytest.raises(ImageStoreError, match="where its partner"):
         migrate("x.tar", "c.zarr", fields={"mask": "y.tar"})
 
@@ -479,12 +461,12 @@ def test_a_webdataset_member_is_a_field(tmp_path, image, mask, flags):
     for n in range(5):
         members[mask.format(n)] = npy(M[n]) if mask.endswith("npy") else encode(indexed(M[n]))
         members[image.format(n)] = npy(X[n]) if image.endswith("npy") else encode(X[n])
-    write(tmp_path / "a.tar", tar_of(members))
+    write(tmp_path / "a.tar", tar(members))
     succeeds("migrate", "a.tar", "s.zarr", *flags, "--strict")
     assert_store()
     succeeds("verify", "s.zarr", "--strict", "--against", "a.tar")
     for number, (gone, kept) in enumerate([(mask, image), (image, mask)]):
-        write(tmp_path / "b.tar", tar_of({name: data for name, data in members.items() if name != gone.format(2)}))
+        write(tmp_path / "b.tar", tar({name: data for name, data in members.items() if name != gone.format(2)}))
         assert kept.format(2) in fails("migrate", "b.tar", f"{number}.zarr", *flags)
         assert kept.format(2) in succeeds("migrate", "b.tar", f"{number}.zarr", *flags, "--skip-errors")
         assert_store(f"{number}.zarr", X[[0, 1, 3, 4]], M[[0, 1, 3, 4]])
@@ -492,11 +474,11 @@ def test_a_webdataset_member_is_a_field(tmp_path, image, mask, flags):
 
 def test_a_webdataset_sample_keeps_its_class_and_never_shares_a_mask(tmp_path, migrate):
     parts = [{f"{n}.cls": b"%d" % n, f"{n}.mask.png": encode(M[n]), f"{n}.png": encode(X[n])} for n in range(5)]
-    write(tmp_path / "a.tar", tar_of({name: data for part in parts for name, data in part.items()}))
+    write(tmp_path / "a.tar", tar({name: data for part in parts for name, data in part.items()}))
     store = migrate("a.tar", fields={"mask": "mask"})
     assert_pairs(store)
     assert column(store, "label") == list(range(5))
-    write(tmp_path / "b.tar", tar_of({f"0.{name}.png": encode(M[0]) for name in ("left", "mask", "right")}))
+    write(tmp_path / "b.tar", tar({f"0.{name}.png": encode(M[0]) for name in ("left", "mask", "right")}))
     assert "--images" in fails("migrate", "b.tar", "s.zarr", "--field", "mask=mask")
     output = succeeds("migrate", "b.tar", "s.zarr", "--field", "mask=mask", "--images", "left")
     assert "NOT everything" in output and "right" in output
@@ -507,7 +489,7 @@ def test_webdataset_members_are_grouped_at_the_first_dot(tmp_path):
     for n in range(5):
         members |= {f"{n}.left.png": encode(X[n]), f"{n}.left.txt": b"own", f"{n}.right.png": encode(X[4 - n])}
         members |= {f"{n}.cls": b"%d" % n, f"{n}.txt": b"shared"}
-    write(tmp_path / "a.tar", tar_of(members))
+    write(tmp_path / "a.tar", tar(members))
     output = succeeds("migrate", "a.tar", "both.zarr", "--strict")
     with ImageStore.open("both.zarr") as store:
         assert column(store, "label") == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
@@ -784,7 +766,7 @@ def test_a_store_that_was_begun_with_masks_as_images_goes_on(tmp_path, migrate, 
     [("d/images/{}.png", "d/masks/{}.png", "unpack it"), ("{}.png", "{}.mask.png", "pass --field mask=mask")],
 )
 def test_masks_that_become_images_from_an_archive_are_reported(tmp_path, image, mask, fix):
-    write(tmp_path / "a.tar", tar_of({name.format(n): encode(X[n]) for n in range(5) for name in (image, mask)}))
+    write(tmp_path / "a.tar", tar({name.format(n): encode(X[n]) for n in range(5) for name in (image, mask)}))
     assert fix in fails("migrate", "a.tar", "s.zarr", "--strict")
 
 

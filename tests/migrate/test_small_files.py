@@ -1,6 +1,5 @@
 """The fast path for small files gives what the general path gives."""
 
-import io
 import pickle
 
 import numpy as np
@@ -8,15 +7,9 @@ import pytest
 
 from imagestore import ImageStoreError
 from imagestore._migrate.decode import tasks
-from tests.migrate.helpers import assert_holds, pixels, run, write
+from tests.migrate.helpers import assert_holds, npy, pixels, run, write
 
 IMAGES = pixels(24, 9, 8, 3)
-
-
-def npy(array):
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    return buffer.getvalue()
 
 
 SAMPLES = {
