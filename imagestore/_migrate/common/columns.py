@@ -189,10 +189,14 @@ def _to_json_value(value: Any, budget: list[int], depth: int = 0) -> object:
     if type(value) in SCALAR_TYPES:
         return value
     text = str(value)
-    # Python's default text for an object gives only its address, so its attributes are taken instead.
-    if text == object.__repr__(value) and (state := value.__getstate__()):
+    if state := state_in_place_of(text, value):
         return _to_json_value(state, budget, depth + 1)
     return text
+
+
+def state_in_place_of(text: str, value: object) -> object:
+    """An object's attributes if its text is Python's default, which gives only its address. Otherwise None."""
+    return value.__getstate__() if text == object.__repr__(value) else None
 
 
 def concat_columns(parts: Sequence[Column]) -> pa.Array:

@@ -14,7 +14,7 @@ from uuid import UUID
 import numpy as np
 import pyarrow as pa
 
-from imagestore._migrate.common.columns import SCALAR_TYPES, text_of
+from imagestore._migrate.common.columns import SCALAR_TYPES, state_in_place_of, text_of
 from imagestore._migrate.common.types import Findings, LazyArray
 
 _COLLECTIONS = (list, tuple, set, frozenset)
@@ -62,6 +62,6 @@ def _parts_and_loss(value: Any) -> tuple[Collection[object], str | None]:
         return objects, "the field names of a structured array" if value.dtype.names else None
     if isinstance(value, _EXACT_AS_TEXT) or hasattr(value, "detach"):
         return (), None
-    if str(value) == object.__repr__(value) and (state := value.__getstate__()):
+    if state := state_in_place_of(str(value), value):
         return [state], None
     return (), f"whatever a {type(value).__name__} holds that str() does not show"
